@@ -1,0 +1,1 @@
+"""Serve a chain of Python models from a durable queue."""

@@ -1,0 +1,1 @@
+"""The commands and the child processes: the only place that wires things together."""

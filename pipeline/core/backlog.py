@@ -1,0 +1,40 @@
+"""What the index tells a worker about waiting work, and what the worker answers."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from msgspec import Struct
+
+BATCH_BYTES = 64_000_000
+"""An automatic batch holds at most this many bytes, going in or coming out, unless it is a single record."""
+
+
+class Backlog(Struct, frozen=True, gc=False):
+    sizes: Sequence[int]
+    """Encoded lengths of the first claimable records, by priority and then oldest first. Never empty."""
+    urgent: int
+    """How many of those, from the front, share the highest priority."""
+    oldest_wait: float
+    """Seconds for which the first of them has been at this stage."""
+    unfinished: int
+    """Records anywhere in the pipeline, waiting or running."""
+    paces: Sequence[float]
+    """For each stage, the seconds that one of its workers lately spent per record; 0 before its first batch."""
+    workers: Sequence[int]
+    """For each stage, its loaded workers."""
+
+
+class Choice(Struct, frozen=True, gc=False):
+    take: Sequence[int] = ()
+    """Positions in `Backlog.sizes`."""
+    wait: float = 0.0
+    """With nothing taken: ask again after this many seconds, or as soon as more records arrive."""
+
+
+class Chooser(Protocol):
+    @property
+    def window(self) -> int:
+        """The most records that `choose` wants to see."""
+
+    def choose(self, backlog: Backlog, now: float) -> Choice:
+        """Runs while the index is locked for writing, so it must be quick."""

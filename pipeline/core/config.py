@@ -1,0 +1,40 @@
+"""The settings, once read and checked. Durations are seconds and sizes are bytes."""
+
+from typing import Literal
+
+from msgspec import Struct, field
+
+
+class Limits(Struct, frozen=True):
+    body: int = 100_000_000
+    inputs: int = 10_000
+    queued: int = 100_000
+    nesting: int = 100
+
+
+class StageConfig(Struct, frozen=True):
+    """`None` stands for `auto`."""
+
+    workers: int = 1
+    batch_size: int | None = None
+    max_batch_size: int = 256
+    max_wait: float | None = None
+    timeout: float = 300.0
+    attempts: int = 3
+
+
+class Config(Struct, frozen=True):
+    host: str = "127.0.0.1"
+    port: int = 8080
+    open: bool = False
+    root_path: str = ""
+    api_keys: tuple[str, ...] = ()
+    cors_origins: tuple[str, ...] = ()
+    state: str = ".pipeline"
+    durability: Literal["process", "power"] = "process"
+    queue_timeout: float = 3600.0
+    keep_results: float = 3600.0
+    drain: float = 25.0
+    limits: Limits = Limits()
+    stages: dict[str, StageConfig] = field(default_factory=dict)
+    """Every stage by name, in the order in which they run, with `default` already applied."""

@@ -1,0 +1,9 @@
+"""Errors whose text is meant for a person, and is shown without a traceback."""
+
+
+class PipelineError(Exception):
+    """Says where, what was expected, what came, and what to do."""
+
+
+class SetupError(PipelineError):
+    """The folder, the settings or the stored state do not allow a start."""

@@ -1,0 +1,1 @@
+"""One stage's worker: it loads a predictor, forms batches and runs them."""

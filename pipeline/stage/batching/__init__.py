@@ -1,0 +1,1 @@
+"""How many records a batch takes, which ones, and how long to wait for them."""

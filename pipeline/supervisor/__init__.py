@@ -1,0 +1,1 @@
+"""Starts, watches, replaces and stops the other processes."""
