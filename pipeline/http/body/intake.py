@@ -1,0 +1,139 @@
+"""A body on its way in: decompressed, transcoded, measured against the limits and kept, a piece at a time."""
+
+import asyncio
+import mmap
+import tempfile
+import time
+from pathlib import Path
+from typing import IO
+
+from pipeline.core.config import Limits
+from pipeline.http.body.decoding import THE_FIELDS, decode_scanned
+from pipeline.http.body.formats import OPENING_BYTES, Format, check_opening
+from pipeline.http.body.inflate import PIECE, Inflater
+from pipeline.http.body.messages import Body
+from pipeline.http.body.scanners import ENVELOPE, JsonScanner, MsgpackScanner
+from pipeline.http.body.submission import Submission
+from pipeline.http.body.text import Transcoder
+from pipeline.http.problems import Problem
+
+MAX_NESTING = 500
+"""Whatever `limits.nesting` says. Decoders recurse, and an input that passed here must also decode in a worker."""
+
+_IN_MEMORY = 1024 * 1024
+_ON_THE_LOOP = 128 * 1024
+_MAX_FIELDS = 1000
+_TURN_SECONDS = 0.002
+
+
+def too_large(limits: Limits, measured: str = "") -> Problem:
+    return Problem(
+        413, f"The body{measured} is over {limits.body} bytes; split it into smaller jobs, or raise limits.body."
+    )
+
+
+class Intake:
+    """Call `feed` for each chunk on the wire, then `finish`; and `close` whatever happens."""
+
+    def __init__(self, declared: Format, limits: Limits, scratch: Path) -> None:
+        self._declared = declared
+        self._limits = limits
+        self._inflater = Inflater(declared.compression) if declared.compression else None
+        self._transcoder: Transcoder | None = None
+        self._scanner = MsgpackScanner() if declared.msgpack else JsonScanner()
+        self._store = _Store(scratch)
+        self._opening: bytes | None = b""  # Held back until there is enough to recognise; None from then on.
+        self._on_the_wire = 0
+        self._inflated = 0
+
+    async def feed(self, chunk: bytes) -> None:
+        self._on_the_wire += len(chunk)
+        if self._on_the_wire > self._limits.body:
+            raise too_large(self._limits)
+        turn_ends = time.monotonic() + _TURN_SECONDS
+        for start in range(0, len(chunk), PIECE):
+            data = chunk[start : start + PIECE]
+            for piece in self._inflater.feed(data) if self._inflater else (data,):
+                self._take(piece)
+                if time.monotonic() > turn_ends:
+                    await asyncio.sleep(0)
+                    turn_ends = time.monotonic() + _TURN_SECONDS
+
+    async def finish(self) -> Submission:
+        if self._inflater:
+            self._inflater.finish()
+        self._take(b"", final=True)
+        self._scanner.finish()
+        body, msgpack, fields = self._store.whole(), self._declared.msgpack, self._scanner.fields
+        if len(body) <= _ON_THE_LOOP:
+            return decode_scanned(body, msgpack=msgpack, field_count=fields)
+        return await asyncio.to_thread(decode_scanned, body, msgpack=msgpack, field_count=fields)
+
+    def close(self) -> None:
+        self._store.close()
+
+    def _take(self, piece: bytes, *, final: bool = False) -> None:
+        self._inflated += len(piece)
+        if self._inflated > self._limits.body:
+            raise too_large(self._limits, ", decompressed,")
+        if self._opening is not None:
+            self._opening += piece
+            if len(self._opening) < OPENING_BYTES and not final:
+                return
+            piece, self._opening = self._opening, None
+            check_opening(piece, self._declared)
+            if not self._declared.msgpack:
+                self._transcoder = Transcoder(piece, self._declared.charset)
+        if self._transcoder:
+            piece = self._transcoder.feed(piece, final=final)
+            if self._store.size + len(piece) > self._limits.body:
+                raise too_large(self._limits, ", as UTF-8,")
+        self._scanner.feed(piece)
+        self._check_shape()
+        self._store.write(piece)
+
+    def _check_shape(self) -> None:
+        scanner, limits = self._scanner, self._limits
+        if scanner.inputs > limits.inputs:
+            advice = "split it into smaller jobs, or raise limits.inputs"
+            raise Problem(413, f"The request has more than {limits.inputs} inputs; {advice}.")
+        if scanner.depth - ENVELOPE > min(limits.nesting, MAX_NESTING):
+            if limits.nesting < MAX_NESTING:
+                detail = f"{limits.nesting} levels deep; flatten it, or raise limits.nesting"
+            else:
+                detail = f"{MAX_NESTING} levels deep, the most that limits.nesting can allow; flatten it"
+            raise Problem(413, f"An input is nested more than {detail}.")
+        if scanner.fields > _MAX_FIELDS:
+            raise Problem(422, f"The body has more than {_MAX_FIELDS} fields, but {THE_FIELDS}.")
+
+
+class _Store:
+    """Bytes in memory while they are few, then in a file with no name, which no crash can leave behind."""
+
+    def __init__(self, scratch: Path) -> None:
+        self.size = 0
+        self._scratch = scratch
+        self._memory = bytearray()
+        self._file: IO[bytes] | None = None
+
+    def write(self, piece: bytes) -> None:
+        self.size += len(piece)
+        if self._file is None and self.size > _IN_MEMORY:
+            self._file = tempfile.TemporaryFile(dir=self._scratch)  # noqa: SIM115 (it outlives this call)
+            self._file.write(self._memory)
+            self._memory.clear()
+        if self._file is None:
+            self._memory += piece
+        else:
+            self._file.write(piece)
+
+    def whole(self) -> Body:
+        """A mapping outlives `close`, and frees the file's space when the last view of it goes."""
+        if self._file is None:
+            return bytes(self._memory)
+        self._file.flush()
+        return mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ)
+
+    def close(self) -> None:
+        if self._file is not None:
+            self._file.close()

@@ -1,0 +1,71 @@
+"""Reading the body of a request for a job."""
+
+import asyncio
+from collections.abc import Mapping
+from contextlib import closing
+from pathlib import Path
+
+from starlette.types import Message, Receive
+
+from pipeline.core.config import Limits
+from pipeline.http.body.decoding import QuickDecoder
+from pipeline.http.body.formats import Format, declared_format
+from pipeline.http.body.intake import MAX_NESTING, Intake, too_large
+from pipeline.http.body.pace import Pace, resume
+from pipeline.http.body.scanners import ENVELOPE
+from pipeline.http.body.submission import Submission
+from pipeline.http.problems import Problem
+
+_QUICK_BYTES = 64 * 1024
+
+
+class BodyReader:
+    def __init__(self, limits: Limits, scratch: Path, *, patience: float = 20.0, min_rate: float = 1000.0) -> None:
+        """A caller may pause for `patience` seconds, and after that long must average `min_rate` bytes a second."""
+        self._limits = limits
+        self._scratch = scratch
+        self._patience = patience
+        self._min_rate = min_rate
+        self._quick_bytes = min(_QUICK_BYTES, limits.body)
+        depth = min(limits.nesting, MAX_NESTING) + ENVELOPE
+        self._quick_json = QuickDecoder(msgpack=False, inputs=limits.inputs, depth=depth)
+        self._quick_msgpack = QuickDecoder(msgpack=True, inputs=limits.inputs, depth=depth)
+
+    async def read(self, headers: Mapping[bytes, bytes], receive: Receive) -> Submission:
+        """Header names are in lower case. Raises `Problem`, `ClientDisconnect`, or `OSError` from the scratch file."""
+        declared = declared_format(headers.get(b"content-type", b""), headers.get(b"content-encoding", b""))
+        try:
+            announced = int(headers.get(b"content-length", 0))
+        except ValueError:
+            raise Problem(400, "Content-Length must be a number of bytes.") from None
+        if announced > self._limits.body:
+            raise too_large(self._limits)
+
+        # A timer costs more than all the rest of a small request, whose body is usually here already.
+        # So take the first step by hand, and set one only if that blocks.
+        pace = None
+        steps = receive().__await__()
+        try:
+            blocked_on = next(steps)
+        except StopIteration as done:
+            message: Message = done.value
+        else:
+            pace = Pace(self._patience, self._min_rate)
+            message = await pace.wait(resume(steps, blocked_on))
+
+        if not (declared.compression or declared.charset or message.get("more_body")):
+            body = message.get("body", b"")
+            if len(body) <= self._quick_bytes:
+                submission = (self._quick_msgpack if declared.msgpack else self._quick_json).decode(body)
+                if submission is not None:
+                    return submission
+        return await self._stream(declared, message, receive, pace or Pace(self._patience, self._min_rate))
+
+    async def _stream(self, declared: Format, message: Message, receive: Receive, pace: Pace) -> Submission:
+        with closing(Intake(declared, self._limits, self._scratch)) as intake:
+            await intake.feed(pace.body_of(message))
+            while message.get("more_body"):
+                await asyncio.sleep(0)  # `receive` does not yield while the caller keeps ahead of us.
+                message = await pace.wait(receive())
+                await intake.feed(pace.body_of(message))
+            return await intake.finish()

@@ -1,0 +1,79 @@
+"""The scanners agree with a decoder, wherever the pieces are cut."""
+
+import itertools
+import json
+
+import msgspec
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from pipeline.http.body.scanners import JsonScanner, MsgpackScanner
+from pipeline.http.problems import Problem
+
+seeded = settings(derandomize=True, deadline=None, database=None, max_examples=100)
+
+texts = st.text('[]{},:"\\ a\n\xe9', max_size=40)
+numbers = st.integers(-(2**63), 2**64 - 1) | st.floats(allow_nan=False, allow_infinity=False)
+runs = st.builds(lambda some, times: some * times, st.lists(numbers, max_size=3), st.integers(0, 70))
+scalars = st.none() | st.booleans() | numbers | texts | runs
+blobs = st.builds(lambda size: b"\x91" * size, st.sampled_from([0, 1, 2, 3, 4, 8, 16, 300]))
+extensions = st.builds(msgspec.msgpack.Ext, st.integers(0, 127), blobs)
+sizes = st.lists(st.integers(1, 700), min_size=1, max_size=4)
+
+
+def inputs_of(leaves):
+    values = st.recursive(leaves, lambda inner: st.lists(inner) | st.dictionaries(texts, inner), max_leaves=8)
+    return st.lists(values, min_size=1, max_size=6)
+
+
+def depth(value):
+    if isinstance(value, dict):
+        value = list(value.values())
+    return 1 + max(map(depth, value), default=0) if isinstance(value, list) else 0
+
+
+def scan(scanner, body, sizes):
+    for size in itertools.cycle(sizes):
+        if not body:
+            break
+        scanner.feed(body[:size])
+        body = body[size:]
+    scanner.finish()
+    return scanner.fields, scanner.inputs, scanner.depth
+
+
+def request_with(inputs):
+    return {"before": dict.fromkeys("abcdefgh"), "inputs": inputs, "after": 1}
+
+
+@seeded
+@given(inputs_of(scalars), sizes, st.booleans(), st.sampled_from([None, 1]))
+def test_json_count_and_depth(inputs, sizes, ensure_ascii, indent):
+    body = json.dumps(request_with(inputs), ensure_ascii=ensure_ascii, indent=indent).encode()
+    assert scan(JsonScanner(), body, sizes) == (3, len(inputs), 1 + depth(inputs))
+
+
+@seeded
+@given(inputs_of(scalars | blobs | extensions), sizes)
+def test_msgpack_count_and_depth(inputs, sizes):
+    body = msgspec.msgpack.encode(request_with(inputs))
+    assert scan(MsgpackScanner(), body, sizes) == (3, len(inputs), 1 + depth(inputs))
+
+
+def test_msgpack_lengths_of_four_bytes():
+    size = 70_000
+    inputs = ["\x91" * size, bytes(size), msgspec.msgpack.Ext(1, bytes(size)), [0] * size, dict.fromkeys(range(size))]
+    assert scan(MsgpackScanner(), msgspec.msgpack.encode({"inputs": inputs}), [4093]) == (1, 5, 3)
+
+
+def test_msgpack_cut_off_anywhere_is_noticed():
+    body = msgspec.msgpack.encode({"inputs": [[0.5] * 32, "a" * 40, {"b": [b"c", []]}, 70_000]})
+    for end in range(len(body)):
+        with pytest.raises(Problem, match="truncated"):
+            scan(MsgpackScanner(), body[:end], [1000])
+
+
+def test_the_items_of_a_bare_list_are_not_taken_for_inputs():
+    assert scan(JsonScanner(), b"[[1, 2, 3], 4]", [5]) == (0, 0, 2)
+    assert scan(MsgpackScanner(), msgspec.msgpack.encode([[1, 2, 3], 4]), [5]) == (0, 0, 2)
