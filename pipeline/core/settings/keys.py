@@ -1,0 +1,125 @@
+"""Every key, with its parser. The defaults are those of `pipeline.core.config`."""
+
+import os
+from collections.abc import Callable, Iterable
+from difflib import get_close_matches
+from functools import partial
+
+from msgspec import Struct
+
+from pipeline.core.errors import SetupError
+from pipeline.core.folder import Folder
+from pipeline.core.settings import access, values
+
+KeyPath = tuple[str, ...]
+"""A key with the sections above it, such as `("stages", "default", "workers")`."""
+
+
+class Key(Struct, frozen=True):
+    parse: Callable[[str], object]
+    many: bool = False
+    """A list, whose items are parsed one by one."""
+    secret: bool = False
+
+
+Section = dict[str, "Key | Section"]
+
+
+class Given(Struct, frozen=True):
+    """A value as one source has it, not yet parsed."""
+
+    text: str
+    where: str
+    """The file and line, the variable or the flag."""
+    shown: str
+    """What a message may say of the text."""
+
+
+class Setting(Struct, frozen=True):
+    value: object
+    where: str
+
+
+def schema(folder: Folder) -> Section:
+    duration_or_zero = partial(values.duration, zero=True)
+    stage: Section = {
+        "workers": Key(partial(values.whole, most=1024)),
+        "batch_size": Key(partial(values.auto_or, parse=values.whole)),
+        "max_batch_size": Key(values.whole),
+        "max_wait": Key(partial(values.auto_or, parse=duration_or_zero)),
+        "timeout": Key(values.duration),
+        "attempts": Key(values.whole),
+    }
+    return {
+        "host": Key(access.host),
+        "port": Key(partial(values.whole, least=0, most=65535)),
+        "open": Key(values.boolean),
+        "root_path": Key(access.root_path),
+        "api_keys": Key(access.api_key, many=True, secret=True),
+        "cors_origins": Key(access.origin, many=True),
+        "state": Key(_folder_name),
+        "durability": Key(partial(values.one_of, words=("process", "power"))),
+        "queue_timeout": Key(values.duration),
+        "keep_results": Key(values.duration),
+        "drain": Key(duration_or_zero),
+        "limits": {
+            "body": Key(values.size),
+            "inputs": Key(values.whole),
+            "queued": Key(values.whole),
+            # Pickling a value takes two levels of Python's 1000 for each of its own.
+            "nesting": Key(partial(values.whole, most=400)),
+        },
+        "stages": dict.fromkeys(("default", *folder.stages), stage),
+    }
+
+
+def flatten(section: Section, above: KeyPath = ()) -> dict[KeyPath, Key]:
+    keys: dict[KeyPath, Key] = {}
+    for name, member in section.items():
+        keys |= {(*above, name): member} if isinstance(member, Key) else flatten(member, (*above, name))
+    return keys
+
+
+def nearest(name: str, names: Iterable[str], cutoff: float = 0.6) -> str | None:
+    return next(iter(get_close_matches(name, list(names), n=1, cutoff=cutoff)), None)
+
+
+def parse(path: KeyPath, key: Key, given: Given) -> object:
+    """One value, or one item of a list."""
+    try:
+        return key.parse(given.text)
+    except values.BadValueError as error:
+        came = "" if key.secret else f"; got {given.shown}"
+        raise SetupError(f"{given.where}: {'.'.join(path)} expects {error}{came}.") from None
+
+
+def parse_line(path: KeyPath, key: Key, given: Given) -> Setting:
+    """A whole setting from one piece of text, in which commas part the items of a list."""
+    if not key.many:
+        return Setting(parse(path, key, given), given.where)
+    if key.secret and given.text.strip().lower() in ("none", "null", "false", "no", "off", "true", "yes", "on"):
+        raise SetupError(
+            f"{given.where}: {'.'.join(path)} expects keys, and is no switch; to have none, leave the setting out."
+        )
+    texts = [text for text in given.text.split(",") if text.strip()]
+    if key.secret and not texts:
+        texts = [""]  # Refused by the parser: a secret that failed to arrive must not open the server.
+    items = [parse(path, key, Given(text, given.where, given.shown)) for text in texts]
+    return Setting(tuple(dict.fromkeys(items)), given.where)
+
+
+def quoted(text: str) -> str:
+    if not text.strip():
+        return "nothing"
+    return repr(text if len(text) <= 60 else text[:57] + "...")
+
+
+def _folder_name(text: str) -> str:
+    text = text.strip()
+    if not text or min(text) < " ":
+        raise values.BadValueError("the path of a folder")
+    try:
+        os.fsencode(text)
+    except UnicodeEncodeError:
+        raise values.BadValueError("a path that this locale can spell; set PYTHONUTF8=1, or keep to ASCII") from None
+    return text

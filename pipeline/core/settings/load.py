@@ -1,0 +1,94 @@
+"""Merges flags, variables and the file, and checks the rules that span several keys."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
+
+from pipeline.core.config import Config, Limits, StageConfig
+from pipeline.core.errors import SetupError
+from pipeline.core.folder import CONFIG_FILE, Folder
+from pipeline.core.settings.access import is_loopback
+from pipeline.core.settings.file import read_file
+from pipeline.core.settings.keys import Given, KeyPath, Section, Setting, flatten, parse_line, quoted, schema
+from pipeline.core.settings.variables import read_variables
+
+Settings = Mapping[KeyPath, Setting]
+
+
+def load_config(folder: Folder, flags: Mapping[str, object], environ: Mapping[str, str]) -> Config:
+    """`flags` are named as the top-level keys; one that is `None` was not given."""
+    keys = schema(folder)
+    from_file, named = read_file(folder, keys, environ)
+    settings = from_file | read_variables(environ, keys, named) | _read_flags(flags, keys)
+    top = _section(settings)
+    top["state"] = _state(settings, folder, environ)
+    config = Config(
+        **top,
+        limits=Limits(**_section(settings, "limits")),
+        stages={name: _stage(settings, name) for name in folder.stages},
+    )
+    if not (is_loopback(config.host) or config.api_keys or config.open):
+        raise SetupError(
+            f"{settings['host',].where}: other machines can reach host {config.host}, and there are no keys. "
+            f"Set api_keys in {CONFIG_FILE} (or PIPELINE_API_KEYS), or let anyone in with `open: true` "
+            "(or PIPELINE_OPEN=true)."
+        )
+    return config
+
+
+def _read_flags(flags: Mapping[str, object], section: Section) -> dict[KeyPath, Setting]:
+    keys = flatten(section)
+    settings: dict[KeyPath, Setting] = {}
+    for name, value in flags.items():
+        if value is not None:
+            text = ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
+            given = Given(text, f"--{name.replace('_', '-')}", quoted(text))
+            settings[name,] = parse_line((name,), keys[name,], given)
+    return settings
+
+
+def _section(settings: Settings, *above: str) -> dict[str, Any]:
+    return {path[-1]: setting.value for path, setting in settings.items() if path[:-1] == above}
+
+
+def _stage(settings: Settings, name: str) -> StageConfig:
+    own = _section(settings, "stages", name)
+    stage = StageConfig(**_section(settings, "stages", "default") | own)
+    if stage.batch_size is None or stage.batch_size <= stage.max_batch_size:
+        return stage
+    more_specific = "batch_size" in own and "max_batch_size" not in own
+    if more_specific or stage.max_batch_size == StageConfig().max_batch_size:
+        return replace(stage, max_batch_size=stage.batch_size)
+    ceiling = settings["stages", name if "max_batch_size" in own else "default", "max_batch_size"]
+    raise SetupError(
+        f"{ceiling.where}: max_batch_size is {stage.max_batch_size}, below the batch_size of {name}, "
+        f"{stage.batch_size}; raise the one, or lower the other or set it to auto."
+    )
+
+
+def _state(settings: Settings, folder: Folder, environ: Mapping[str, str]) -> str:
+    setting = settings.get(("state",))
+    if setting is None:
+        return os.path.join(folder.root, Config().state)
+    text = str(setting.value)
+    if setting.where == "PIPELINE_STATE" and text.isalpha():
+        # A CI system's PIPELINE_STATE=RUNNING would start an empty index, and the stored jobs would seem lost.
+        raise SetupError(
+            f"PIPELINE_STATE is the bare word {quoted(text)}, which another program may have set; "
+            f"write ./{text} if that is the state folder, or unset it."
+        )
+    if text.partition("/")[0] == "~" and environ.get("HOME"):
+        text = environ["HOME"] + text[1:]
+    text = os.path.expanduser(text)
+    if text.startswith("~"):
+        raise SetupError(f"{setting.where}: state starts with a home folder that is unknown; write the whole path.")
+    state = os.path.abspath(os.path.join(folder.root, text))
+    if Path(folder.code).is_relative_to(os.path.realpath(state)):
+        raise SetupError(
+            f"{setting.where}: state is {state}, which holds the predictors. It is made private and hidden from git, "
+            "so give it a folder of its own, such as .pipeline."
+        )
+    return state

@@ -1,0 +1,40 @@
+"""Settings from `PIPELINE_*` variables.
+
+The prefix is not ours alone: CI systems set PIPELINE_ID or PIPELINE_STAGE, and Kubernetes describes a Service
+named `pipeline` with it. So an unknown variable is refused only where it was plainly meant for this program.
+"""
+
+import re
+from collections.abc import Collection, Mapping
+
+from pipeline.core.errors import SetupError
+from pipeline.core.settings.keys import Given, KeyPath, Section, Setting, flatten, nearest, parse_line, quoted
+
+PREFIX = "PIPELINE_"
+
+
+def read_variables(environ: Mapping[str, str], schema: Section, named: Collection[str]) -> dict[KeyPath, Setting]:
+    """`named` are the variables that the file reads as `${NAME}`, which may be called anything."""
+    keys = flatten(schema)
+    paths = {"_".join(path).upper(): path for path in keys}
+    settings: dict[KeyPath, Setting] = {}
+    for name in sorted(name for name in environ if name.startswith(PREFIX)):
+        text = environ[name]
+        path = paths.get(name.removeprefix(PREFIX))
+        if re.match(r"(tcp|udp|sctp)://", text):  # A Kubernetes service link.
+            continue
+        if path is None:
+            if name not in named:
+                _refuse_near_miss(name, paths)
+        # Compose and Helm pass on a variable that has no value as an empty one.
+        elif text.strip() or keys[path].secret:
+            settings[path] = parse_line(path, keys[path], Given(text, name, quoted(text)))
+    return settings
+
+
+def _refuse_near_miss(name: str, known: Collection[str]) -> None:
+    rest = name.removeprefix(PREFIX).upper()
+    ours = re.match(r"LIMITS_|STAGES_+(DEFAULT|PREDICTOR)", rest)
+    # The cutoff keeps STAGE and STATUS apart from STATE.
+    if meant := nearest(rest, known, cutoff=0 if ours else 0.85):
+        raise SetupError(f"{name} is no setting; did you mean {PREFIX}{meant}? Rename it or unset it.")
