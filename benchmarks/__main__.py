@@ -1,0 +1,33 @@
+"""Runs the benchmarks in turn, with their defaults. Each is also a module with flags of its own."""
+
+import argparse
+import sys
+
+from benchmarks import arrivals, compare, footprint, polling
+from benchmarks.report import progress
+from benchmarks.servers import ServerError
+
+SECTIONS = {"footprint": footprint.main, "compare": compare.main, "arrivals": arrivals.main, "polling": polling.main}
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=SECTIONS, default=list(SECTIONS))
+    parser.add_argument("--reuse", action="store_true", help="take the peers' batch sizes from earlier sweeps")
+    flags = parser.parse_args()
+
+    reuse = ["--reuse"] if flags.reuse else []
+    # The open loop takes the batch sizes that the comparison has just found.
+    arguments = {"compare": reuse, "arrivals": ["--reuse"] if "compare" in flags.only else reuse}
+    failed = False
+    for name in (name for name in SECTIONS if name in flags.only):
+        try:
+            failed |= SECTIONS[name](arguments.get(name, [])) != 0
+        except ServerError as error:
+            progress(f"{name}: void: {error}")
+            failed = True
+    return int(failed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
