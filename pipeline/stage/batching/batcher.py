@@ -1,0 +1,168 @@
+"""One worker's batching: it holds what has been learnt, and puts each backlog to the pure functions."""
+
+from collections.abc import Sequence
+from copy import copy
+
+from msgspec import Struct
+
+from pipeline.core.backlog import BATCH_BYTES, Backlog, Choice
+from pipeline.core.config import StageConfig
+from pipeline.stage.batching import choice
+from pipeline.stage.batching.arrivals import Patience, Population
+from pipeline.stage.batching.ceiling import Ceiling
+from pipeline.stage.batching.costs import FRESH
+from pipeline.stage.batching.explaining import Explanation, explain
+from pipeline.stage.batching.exploring import Explorer
+from pipeline.stage.batching.formula import OVERHEAD, Sample
+from pipeline.stage.batching.history import History
+
+__all__ = ["Batcher", "Explanation", "Profile"]
+
+_GROUPING_WINDOW = 256
+
+
+class Profile(Struct):
+    """What is worth keeping over a restart. The costs are fitted again from the samples."""
+
+    samples: list[Sample] = []
+    output_bytes: float = 0.0
+    """For each input."""
+    ceiling: Ceiling | None = None
+
+
+class Batcher:
+    def __init__(self, config: StageConfig, sequence: int, profile: Profile | None = None) -> None:
+        profile = profile or Profile()
+        self._config = config
+        self._sequence = sequence
+        self._configured_most = config.batch_size or config.max_batch_size
+        self._history = History(profile.samples, self._configured_most)
+        self._output_bytes = profile.output_bytes
+        self._ceiling = copy(profile.ceiling)
+        self._population = Population()
+        self._patience = Patience()
+        self._explorer = Explorer()
+        self._exploring = False
+        self._taken = 0
+        self._replan()
+
+    @property
+    def window(self) -> int:
+        plan = self._plan
+        if plan.groups_by_size:
+            return max(plan.most, min(_GROUPING_WINDOW, 32 * plan.most))
+        # Beyond the batch itself there must be room to try a larger one, or one of short records.
+        return 2 * plan.most if plan.fixed and plan.trivial < plan.most else min(plan.most, 4 * plan.size)
+
+    @property
+    def batch_size(self) -> int:
+        return max(self._plan.size, self._taken)
+
+    @property
+    def max_wait(self) -> float:
+        return self._patience.budget if self._config.max_wait is None else self._config.max_wait
+
+    @property
+    def limit(self) -> int:
+        """The most records that the settings, memory and the size of the outputs allow in one call."""
+        return min(self._limits().values())
+
+    def choose(self, backlog: Backlog, now: float) -> Choice:
+        plan, sizes, waiting = self._plan, backlog.sizes, len(backlog.sizes)
+        if self._config.max_wait and waiting < plan.size:
+            left = self._config.max_wait - backlog.oldest_wait
+            if left > 0 and (plan.fixed or sum(sizes) < BATCH_BYTES):
+                return Choice(wait=left)
+        if waiting <= plan.trivial or plan.trivial == plan.most:
+            return self._take(range(min(waiting, plan.most)), sizes)
+
+        population = self._population
+        population.see(backlog, now, last_stage=self._sequence == len(backlog.paces) - 1)
+        load = choice.read_load(plan.costs, backlog, self._sequence, population.size, one_job=False)
+        if self._config.max_wait is None and (wait := self._wait_for_company(backlog, load, now)):
+            return Choice(wait=wait)
+        if load.parts > 1 and waiting > load.share and population.moves_as_one(backlog):
+            load = choice.read_load(plan.costs, backlog, self._sequence, waiting, one_job=True)
+
+        most = choice.room(plan, load, waiting)
+        pressure = choice.pressure_of(load, backlog.unfinished if waiting >= self.window else waiting)
+        take = choice.pick(plan, backlog, most, pressure)
+        trial = self._explorer.instead_of(take, plan, backlog, most, pressure, self._history.clock)
+        self._exploring = bool(trial)
+        return self._take(trial or take, sizes)
+
+    def observe(self, sizes: Sequence[int], seconds: float, output_bytes: int, now: float) -> None:
+        if not sizes:
+            return
+        history = self._history
+        history.add(sizes, seconds, awaited=self._exploring)
+        self._exploring = False
+        self._explorer.earn(seconds, early=history.clock - history.changed_at < FRESH)
+        self._population.ran(len(sizes), now)
+        # Larger outputs are believed at once and smaller ones slowly, since the error that matters is too much memory.
+        each = output_bytes / len(sizes)
+        self._output_bytes = max(each, 0.9 * self._output_bytes + 0.1 * each)
+        outdated = history.costs is not self._plan.costs or self._output_limit() != self._planned_output_limit
+        if self._ceiling and self._ceiling.survived(len(sizes)):
+            outdated = True
+            if self._ceiling.size > self._configured_most:
+                self._ceiling = None
+        if outdated:
+            self._replan()
+
+    def rehearse(self, sizes: Sequence[int], seconds: float) -> None:
+        """Like `observe`, for a call on the example, which counts only until real calls say otherwise."""
+        self._history.rehearse(sizes, seconds)
+        self._replan()
+
+    def lower_ceiling(self, failed_size: int) -> None:
+        size = max(1, failed_size // 2)
+        self._ceiling = self._ceiling or Ceiling(size)
+        self._ceiling.lower(size)
+        self._taken = 0
+        self._replan()
+
+    def profile(self) -> Profile:
+        return Profile(self._history.kept(), self._output_bytes, copy(self._ceiling))
+
+    def explain(self) -> Explanation:
+        plan = self._plan
+        limit = next((name for name, most in self._limits().items() if most == plan.most), None)
+        if limit is None and plan.most < plan.costs.reach:
+            limit = "timeout"
+        return explain(plan, self.max_wait, measured=bool(self._history.samples), limit=limit)
+
+    def _wait_for_company(self, backlog: Backlog, load: choice.Load, now: float) -> float:
+        plan, waiting = self._plan, len(backlog.sizes)
+        wanted = min(plan.size, load.share, self._population.due(load.parts))
+        if waiting < wanted and (saving := choice.fixed_cost(plan.costs, wanted)) > 3 * OVERHEAD:
+            return self._patience.hold(waiting, saving, now)
+        self._patience.filled(min(waiting, load.share), now)
+        return 0.0
+
+    def _take(self, take: Sequence[int], sizes: Sequence[int]) -> Choice:
+        if not self._plan.fixed:
+            take = choice.within_bytes(take, sizes)
+        self._taken = len(take)
+        return Choice(take)
+
+    def _output_limit(self) -> int:
+        return max(1, min(self._configured_most, int(BATCH_BYTES / max(1.0, self._output_bytes))))
+
+    def _limits(self) -> dict[str, int]:
+        if self._config.batch_size:
+            limits = {"batch_size": self._configured_most}
+        else:
+            limits = {"max_batch_size": self._configured_most, "the size of the outputs": self._output_limit()}
+        if self._ceiling:
+            limits["an earlier lack of memory"] = self._ceiling.size
+        return limits
+
+    def _replan(self) -> None:
+        config = self._config
+        self._planned_output_limit = self._output_limit()
+        self._plan = choice.make_plan(
+            self._history.costs, self.limit, fixed=config.batch_size is not None, timeout=config.timeout
+        )
+        if self._plan.trivial == self._plan.most:
+            self._patience = Patience()

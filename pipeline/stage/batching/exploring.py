@@ -1,0 +1,86 @@
+"""Now and then a batch other than the best known, to find out whether it is better. Each is paid for in advance."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+from pipeline.core.backlog import Backlog
+from pipeline.stage.batching.choice import Plan, delay
+from pipeline.stage.batching.costs import FRESH, Costs
+from pipeline.stage.batching.grouping import neighbours, short_records
+
+_ALLOWANCE = 0.015
+"""The share of a stage's working time that exploring may lose."""
+_EARLY_ALLOWANCE = 0.08
+"""The same, while the costs are new."""
+_FIT_SECONDS = 0.001
+_WORTHWHILE = 0.95
+
+
+def doubtful_count(costs: Costs, chosen: int, most: int, pressure: float) -> int | None:
+    """A count that might beat `chosen`, if the gaps between trusted counts hide the best that they can.
+
+    A larger batch never costs less than a smaller one, and no step is higher than the cost of a lone input. Halving
+    the most promising gap therefore finds the top of a step in a few tries.
+    """
+    seconds = costs.seconds
+    trusted = [count for count in costs.trusted if count <= most]
+    if chosen not in trusted:
+        return None
+    best, found = _WORTHWHILE * delay(seconds[chosen], chosen, pressure), None
+    if chosen > 1 and trusted[0] == chosen:
+        return chosen // 2
+    for low, high in pairwise([*trusted, most + 1]):
+        top = high - 1
+        hope = delay(max(seconds[low], seconds[top] - seconds[1]), top, pressure)
+        if top > low and hope < best:
+            best, found = hope, min(2 * low, (low + high) // 2)
+    # Beyond the last trusted count the curve may be out of date altogether.
+    if found is None and most >= 2 * trusted[-1]:
+        return 2 * trusted[-1]
+    return found
+
+
+class Explorer:
+    def __init__(self) -> None:
+        self._credit = 0.0
+        self._next_short = 0.0
+        self._short_interval = FRESH / 64
+
+    def earn(self, seconds: float, *, early: bool) -> None:
+        # Savings are capped, or a long calm would pay for a long run of bad batches.
+        self._credit = min(seconds, self._credit + seconds * (_EARLY_ALLOWANCE if early else _ALLOWANCE))
+
+    def instead_of(
+        self, take: Sequence[int], plan: Plan, backlog: Backlog, most: int, pressure: float, clock: float
+    ) -> Sequence[int]:
+        """A batch to try in place of `take`, or nothing."""
+        if self._credit <= 0:
+            return ()
+        trial = () if plan.fixed else _other_count(len(take), plan, backlog, most, pressure)
+        if not trial and not plan.groups_by_size and clock >= self._next_short:
+            trial = short_records(backlog, len(take))
+            if len(trial) < (len(take) if plan.fixed else len(take) // 4) or not trial:
+                return ()
+            self._next_short = clock + self._short_interval
+            self._short_interval = min(4 * FRESH, 2 * self._short_interval)
+        if trial:
+            self._credit -= _FIT_SECONDS + max(0.0, _loss(plan.costs, backlog.sizes, trial, take))
+        return trial
+
+
+def _other_count(chosen: int, plan: Plan, backlog: Backlog, most: int, pressure: float) -> Sequence[int]:
+    costs = plan.costs
+    if not plan.groups_by_size:
+        return range(doubtful_count(costs, chosen, most, pressure) or 0)
+    # Grouped batches vary in count by themselves, so only the range above them goes unseen.
+    if 2 * chosen <= most and costs.trusted and chosen >= costs.trusted[-1]:
+        return neighbours(costs, backlog, 2 * chosen, 2 * chosen, pressure)
+    return ()
+
+
+def _loss(costs: Costs, sizes: Sequence[int], trial: Sequence[int], usual: Sequence[int]) -> float:
+    def seconds(take: Sequence[int]) -> float:
+        taken = [sizes[position] for position in take]
+        return costs.predict(len(taken), max(taken), sum(taken))
+
+    return seconds(trial) - seconds(usual) * len(trial) / len(usual)
