@@ -158,6 +158,7 @@ REFUSALS = [
     (b'{"inputs": [1]', {}, 400, "missing bracket"),
     (b'{"inputs": ["C:\\Users"]}', {}, 400, "backslash"),
     (b'{"inputs": ["a\nb"]}', {}, 400, "line break"),
+    (b'```json\n{"inputs": []}\n```', {}, 400, "Markdown"),
     (b"inputs=a&inputs=b", {}, 400, "form"),
     (b'{"inputs": ["\\ud800"]}', {}, 400, "\\ud800 is a lone surrogate"),
     (b'{"inputs": ["\\ud83d and more"]}', {}, 400, "\\ud83d is a lone surrogate"),
@@ -280,6 +281,16 @@ def test_a_large_body_is_mapped_not_copied_and_lets_the_loop_turn(scratch, monke
     assert list(scratch.iterdir()) == []
     with pytest.raises(BufferError):
         mappings[0].close()
+
+
+@pytest.mark.parametrize("size", [None, 1000])
+@pytest.mark.parametrize(("compress", "headers"), [(gzip.compress, GZIP), (zstd.compress, ZSTD)], ids=["gzip", "zstd"])
+def test_a_compressed_body_of_many_pieces_arrives_whole(scratch, compress, headers, size):
+    inputs = ["a" * 300_000, list(range(50_000))]
+    body = json.dumps({"inputs": inputs}).encode()
+    caller = Caller(cut(compress(body[: 2**16]) + compress(body[2**16 :]), size))
+    submission = asyncio.run(BodyReader(Limits(), scratch).read(headers, caller.receive))
+    assert (values(submission), submission.size) == (inputs, len(body))
 
 
 def test_a_small_body_that_is_already_there_needs_no_event_loop(scratch):

@@ -6,6 +6,7 @@ from typing import Any
 import msgspec
 from msgspec import Raw
 
+from pipeline.http.body.checking import check_input
 from pipeline.http.body.messages import Body, malformed_json, quote, reason
 from pipeline.http.body.scanners import NOT_MSGPACK_CONTAINERS
 from pipeline.http.body.submission import (
@@ -67,7 +68,7 @@ class QuickDecoder:
 
 
 def decode_scanned(body: Body, *, msgpack: bool, field_count: int) -> Submission:
-    """Decodes a body that a scanner has passed. Only one input at a time is held as Python objects."""
+    """Decodes a body that a scanner has passed. The inputs stay encoded, as views of it."""
     try:
         fields = _fields(body, msgpack, field_count)
         priority = _priority(fields["priority"], msgpack) if "priority" in fields else None
@@ -128,10 +129,9 @@ def _inputs(encoded: Raw, msgpack: bool) -> list[Raw]:
     except _UNDECODABLE as error:
         detail = f"`inputs` must be a list, not {_found(error)}; put even a single input in a list."
         raise Problem(422, detail) from None
-    decode = msgspec.msgpack.decode if msgpack else msgspec.json.decode
     for position, raw in enumerate(inputs):
         try:
-            decode(raw)
+            check_input(raw, msgpack=msgpack)
         except _UNDECODABLE as error:
             raise Problem(422, f"inputs[{position}] cannot be decoded: {reason(error)}.") from None
     return inputs

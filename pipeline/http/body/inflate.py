@@ -13,8 +13,8 @@ if sys.version_info >= (3, 14):
 else:
     from backports import zstd
 
-PIECE = 32 * 1024
-"""The most bytes that one step handles: a few milliseconds' work for the scanners at their slowest."""
+PIECE = 16 * 1024
+"""The most bytes that one step handles: about ten milliseconds' work for the scanners at their slowest."""
 
 # A frame chooses how much memory its reader needs. RFC 9659 allows 8 MiB in HTTP, which covers levels up to 19.
 _WINDOW_LOG = 23

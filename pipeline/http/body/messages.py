@@ -16,6 +16,7 @@ _MISTAKES = (
     (rb"\xe2\x80[\x98\x99\x9c\x9d]", "JSON needs straight double quotes, not curly ones"),
     (rb"True|False|None", "JSON spells these true, false and null"),
     (rb"//|/\*|#", "JSON has no comments"),
+    (rb"```", "remove the Markdown fence around it"),
 )
 
 

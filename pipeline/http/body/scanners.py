@@ -86,7 +86,7 @@ class JsonScanner(Scanner):
 
 
 # By first byte: how many bytes follow in a value of fixed size.
-_FIXED = {
+FIXED_SIZE = {
     **dict.fromkeys((*range(0x80), 0xC0, 0xC2, 0xC3, *range(0xE0, 0x100)), 0),
     **{0xA0 + size: size for size in range(32)},  # Short strings
     **{first + step: 2**step for first in (0xCC, 0xD0) for step in range(4)},  # Unsigned and signed integers
@@ -95,22 +95,22 @@ _FIXED = {
     0xCB: 8,
 }
 # By first byte: the width of the length that follows it.
-_WIDTH = {
+LENGTH_WIDTH = {
     **dict.fromkeys(range(0x80, 0xA0), 0),
     **dict.fromkeys((0xC4, 0xC7, 0xD9), 1),
     **dict.fromkeys((0xC5, 0xC8, 0xDA, 0xDC, 0xDE), 2),
     **dict.fromkeys((0xC6, 0xC9, 0xDB, 0xDD, 0xDF), 4),
 }
-_MAPS = frozenset((*range(0x80, 0x90), 0xDE, 0xDF))
-_CONTAINERS = frozenset((*_MAPS, *range(0x90, 0xA0), 0xDC, 0xDD))
-_EXTENSIONS = frozenset((0xC7, 0xC8, 0xC9))  # A type byte follows the length, which does not count it.
+MAPS = frozenset((*range(0x80, 0x90), 0xDE, 0xDF))
+CONTAINERS = frozenset((*MAPS, *range(0x90, 0xA0), 0xDC, 0xDD))
+EXTENSIONS = frozenset((0xC7, 0xC8, 0xC9))  # A type byte follows the length, which does not count it.
 
-NOT_MSGPACK_CONTAINERS = bytes(set(range(256)) - _CONTAINERS)
+NOT_MSGPACK_CONTAINERS = bytes(set(range(256)) - CONTAINERS)
 
-_RUN = 32
-_RUN_OF_NUMBERS = re.compile(
+RUN = 32
+RUN_OF_NUMBERS = re.compile(
     rb"(?:\xcb.{8}|[\x00-\x7f\xe0-\xff\xc0\xc2\xc3]|[\xcd\xd1]..|[\xca\xce\xd2].{4}|[\xcc\xd0].|[\xcf\xd3].{8}){%d}"
-    % _RUN,
+    % RUN,
     re.DOTALL,
 )
 
@@ -135,26 +135,26 @@ class MsgpackScanner(Scanner):
                     raise Problem(400, "More bytes follow the msgpack value; send one map for each request.")
                 left = outer.pop()
             # Tried once in a run's length, so that a failed match costs little for each value.
-            if left % _RUN == 0 and (run := _RUN_OF_NUMBERS.match(data, at)):
-                at, left = run.end(), left - _RUN
+            if left % RUN == 0 and (run := RUN_OF_NUMBERS.match(data, at)):
+                at, left = run.end(), left - RUN
                 continue
             tag = data[at]
-            if tag in _FIXED:
-                at, left = at + 1 + _FIXED[tag], left - 1
+            if tag in FIXED_SIZE:
+                at, left = at + 1 + FIXED_SIZE[tag], left - 1
                 continue
-            if tag not in _WIDTH:
+            if tag not in LENGTH_WIDTH:
                 raise Problem(400, f"The body is not valid msgpack: no value starts with byte 0x{tag:02X}.")
-            start = at + 1 + _WIDTH[tag]
+            start = at + 1 + LENGTH_WIDTH[tag]
             if start > end:
                 self._partial_header, at = data[at:], end
                 break
             length = int.from_bytes(data[at + 1 : start]) if tag >= 0xC0 else tag & 0x0F
-            if tag in _CONTAINERS:
+            if tag in CONTAINERS:
                 outer.append(left - 1)
-                at, left = start, 2 * length if tag in _MAPS else length
-                self._open(len(outer), tag in _MAPS, length)
+                at, left = start, 2 * length if tag in MAPS else length
+                self._open(len(outer), tag in MAPS, length)
             else:
-                at, left = start + length + (tag in _EXTENSIONS), left - 1
+                at, left = start + length + (tag in EXTENSIONS), left - 1
         self._skip, self._left = at - end, left
 
     def finish(self) -> None:
