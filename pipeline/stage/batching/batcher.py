@@ -10,14 +10,14 @@ from pipeline.core.config import StageConfig
 from pipeline.stage.batching import choice
 from pipeline.stage.batching.arrivals import Patience, Population
 from pipeline.stage.batching.ceiling import Ceiling
-from pipeline.stage.batching.costs import FRESH
 from pipeline.stage.batching.explaining import Explanation, explain
 from pipeline.stage.batching.exploring import Explorer
-from pipeline.stage.batching.formula import OVERHEAD, Sample
+from pipeline.stage.batching.formula import Sample
 from pipeline.stage.batching.history import History
 
 __all__ = ["Batcher", "Explanation", "Profile"]
 
+_LEAST_WINDOW = 32
 _GROUPING_WINDOW = 256
 
 
@@ -40,7 +40,8 @@ class Batcher:
         self._output_bytes = profile.output_bytes
         self._ceiling = copy(profile.ceiling)
         self._population = Population()
-        self._patience = Patience()
+        # What follows a record that found the stage idle says little about one that had to queue, and the reverse.
+        self._patience = {"idle": Patience(), "busy": Patience()}
         self._explorer = Explorer()
         self._exploring = False
         self._taken = 0
@@ -51,8 +52,8 @@ class Batcher:
         plan = self._plan
         if plan.groups_by_size:
             return max(plan.most, min(_GROUPING_WINDOW, 32 * plan.most))
-        # Beyond the batch itself there must be room to try a larger one, or one of short records.
-        return 2 * plan.most if plan.fixed and plan.trivial < plan.most else min(plan.most, 4 * plan.size)
+        # Beyond the batch itself there must be room to try a larger one, and to see how long the queue is.
+        return max(_LEAST_WINDOW, min(plan.most, 4 * plan.size))
 
     @property
     def batch_size(self) -> int:
@@ -60,7 +61,9 @@ class Batcher:
 
     @property
     def max_wait(self) -> float:
-        return self._patience.budget if self._config.max_wait is None else self._config.max_wait
+        if self._config.max_wait is not None:
+            return self._config.max_wait
+        return max(patience.budget for patience in self._patience.values())
 
     @property
     def limit(self) -> int:
@@ -78,14 +81,13 @@ class Batcher:
 
         population = self._population
         population.see(backlog, now, last_stage=self._sequence == len(backlog.paces) - 1)
-        load = choice.read_load(plan.costs, backlog, self._sequence, population.size, one_job=False)
+        load = choice.read_load(plan.costs, backlog, self._sequence, population.size)
         if self._config.max_wait is None and (wait := self._wait_for_company(backlog, load, now)):
             return Choice(wait=wait)
-        if load.parts > 1 and waiting > load.share and population.moves_as_one(backlog):
-            load = choice.read_load(plan.costs, backlog, self._sequence, waiting, one_job=True)
 
-        most = choice.room(plan, load, waiting)
-        pressure = choice.pressure_of(load, backlog.unfinished if waiting >= self.window else waiting)
+        queued = backlog.unfinished if waiting >= self.window else waiting
+        lone_job = population.lone_job(backlog) if load.places > 1.5 else 0
+        most, pressure = choice.bounds(plan, load, waiting, queued, lone_job)
         take = choice.pick(plan, backlog, most, pressure)
         trial = self._explorer.instead_of(take, plan, backlog, most, pressure, self._history.clock)
         self._exploring = bool(trial)
@@ -97,8 +99,8 @@ class Batcher:
         history = self._history
         history.add(sizes, seconds, awaited=self._exploring)
         self._exploring = False
-        self._explorer.earn(seconds, early=history.clock - history.changed_at < FRESH)
-        self._population.ran(len(sizes), now)
+        self._explorer.earn(seconds, history.clock - history.changed_at)
+        self._population.ran(len(sizes), seconds, now)
         # Larger outputs are believed at once and smaller ones slowly, since the error that matters is too much memory.
         each = output_bytes / len(sizes)
         self._output_bytes = max(each, 0.9 * self._output_bytes + 0.1 * each)
@@ -133,11 +135,13 @@ class Batcher:
         return explain(plan, self.max_wait, measured=bool(self._history.samples), limit=limit)
 
     def _wait_for_company(self, backlog: Backlog, load: choice.Load, now: float) -> float:
-        plan, waiting = self._plan, len(backlog.sizes)
-        wanted = min(plan.size, load.share, self._population.due(load.parts))
-        if waiting < wanted and (saving := choice.fixed_cost(plan.costs, wanted)) > 3 * OVERHEAD:
-            return self._patience.hold(waiting, saving, now)
-        self._patience.filled(min(waiting, load.share), now)
+        waiting, population = len(backlog.sizes), self._population
+        due = population.size - population.downstream(load.later, now)
+        wanted = choice.worth_awaiting(self._plan, load, backlog, due)
+        patience = self._patience["busy" if population.found_busy(backlog, now) else "idle"]
+        if waiting < wanted:
+            return patience.hold(waiting, wanted, self._plan.costs.seconds, now)
+        patience.filled(min(waiting, load.share), now)
         return 0.0
 
     def _take(self, take: Sequence[int], sizes: Sequence[int]) -> Choice:
@@ -164,5 +168,3 @@ class Batcher:
         self._plan = choice.make_plan(
             self._history.costs, self.limit, fixed=config.batch_size is not None, timeout=config.timeout
         )
-        if self._plan.trivial == self._plan.most:
-            self._patience = Patience()

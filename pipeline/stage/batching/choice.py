@@ -16,6 +16,8 @@ SATURATED = 4096
 
 _FOLLOWERS = 8
 """Time lost now delays each waiting record, and about this many more for each that arrive before the queue clears."""
+_ALIKE = 0.8
+"""Paces swing with the size of the latest batches, so that those within this ratio count as equal."""
 _OUTSIDE = 4 * OVERHEAD
 """The least time between a reply and the same caller's next record."""
 
@@ -38,12 +40,18 @@ class Plan(Struct, frozen=True):
 class Load(Struct, frozen=True, gc=False):
     """What the rest of the pipeline asks of this stage."""
 
+    places: float
+    """How many batches the pipeline can work on at once, for each worker of this stage."""
+    later: float
+    """How many of those are at later stages."""
     parts: int
     """The number of batches into which the records in circulation are best divided."""
     share: int
     """The records in each of those."""
     limiting: bool
     """This stage is the slowest, or nearly."""
+    paced: bool
+    """An earlier stage is as slow, so that the next records cannot come much sooner than a batch here would end."""
 
 
 def make_plan(costs: Costs, most: int, *, fixed: bool, timeout: float) -> Plan:
@@ -74,41 +82,63 @@ def best_count(seconds: Sequence[float], most: int, pressure: float) -> int:
     return delays.index(min(delays)) + 1
 
 
-def fixed_cost(costs: Costs, count: int) -> float:
-    """What one batch fewer saves, among batches of up to `count`."""
-    seconds, count = costs.seconds, min(count, costs.reach)
-    return seconds[1] - max(0.0, seconds[count] - seconds[1]) / max(1, count - 1)
-
-
-def read_load(costs: Costs, backlog: Backlog, sequence: int, population: int, *, one_job: bool) -> Load:
+def read_load(costs: Costs, backlog: Backlog, sequence: int, population: int) -> Load:
     """Divide the records in circulation so that the stages, and this stage's workers, can all be busy at once.
 
-    The other stages' costs are taken to vary with the batch size as this one's does. `one_job` says that the records
-    return only when all of them are done, so that the time to fill and empty the pipeline counts.
+    The other stages' costs are taken to vary with the batch size as this one's does.
     """
     paces = [pace / max(1, workers) for pace, workers in zip(backlog.paces, backlog.workers, strict=True)]
-    slowest, workers = max(paces), max(1, backlog.workers[sequence])
-    places = sum(backlog.paces) / slowest if slowest else workers
+    slow, workers = _ALIKE * max(paces), max(1, backlog.workers[sequence])
+    busy = [count * min(1, pace / slow) if slow else 0 for pace, count in zip(paces, backlog.workers, strict=True)]
+    places = max(workers, sum(busy))
     best, parts = float("inf"), 1
     for tried in range(1, min(population, ceil(places)) + 1):
         count = ceil(population / tried)
-        seconds = costs.seconds[min(count, costs.reach)] * max(1, count / costs.reach)
-        if one_job:
-            lap = seconds * (ceil(tried / workers) + places / workers - 1)
-        else:
-            lap = max(seconds * tried / workers, seconds * places / workers + _OUTSIDE)
+        seconds = costs.usual(count)
+        lap = max(seconds * tried / workers, seconds * places / workers + _OUTSIDE)
         if lap < 0.98 * best:
             best, parts = lap, tried
-    return Load(parts, ceil(population / parts), paces[sequence] >= 0.6 * slowest)
+    own = paces[sequence]
+    paced = max(paces[:sequence], default=0.0) > _ALIKE * own
+    return Load(
+        places / workers,
+        sum(busy[sequence + 1 :]) / workers,
+        parts,
+        ceil(population / parts),
+        own >= _ALIKE * slow,
+        paced,
+    )
 
 
-def room(plan: Plan, load: Load, waiting: int) -> int:
-    """The most records that this batch may take. Only a limiting stage divides: its neighbours follow its batches."""
-    return min(waiting, plan.most, load.share if load.limiting and not plan.fixed else waiting)
+def bounds(plan: Plan, load: Load, waiting: int, queued: int, lone_job: int) -> tuple[int, float]:
+    """The most records that this batch may take, and the pressure under which to choose it.
+
+    `lone_job` is the size of a job that has the pipeline to itself, or 0.
+    """
+    most = min(waiting, plan.most)
+    if plan.fixed or not load.limiting:
+        # A stage with time to spare follows the batches of the slow one, and does not break them up.
+        return most, SATURATED
+    if lone_job:
+        # Its time is that of all its batches here, and of one more at each other stage.
+        seconds = plan.costs.seconds
+        times = [seconds[count] * (ceil(lone_job / count) + load.places - 1) for count in range(1, most + 1)]
+        return times.index(min(times)) + 1, SATURATED
+    return most if load.paced else min(most, load.share), min(SATURATED, _FOLLOWERS * queued)
 
 
-def pressure_of(load: Load, waiting: int) -> float:
-    return min(SATURATED, _FOLLOWERS * waiting) if load.limiting else SATURATED
+def worth_awaiting(plan: Plan, load: Load, backlog: Backlog, due: int) -> int:
+    """The batch to wait for, if `due` of the records in circulation can be here soon."""
+    if load.paced:
+        return 0
+    waiting, unseen = len(backlog.sizes), 0
+    if backlog.oldest_wait > plan.costs.usual(waiting) / 2:
+        # Records have had to queue, so there is a part too many, and it may be with its callers and uncounted.
+        unseen = waiting
+    most = min(plan.size, plan.costs.reach, load.share + ceil(unseen / load.parts), max(due, waiting + unseen))
+    if plan.fixed or most <= 1:
+        return most
+    return best_count(plan.costs.seconds, most, _FOLLOWERS * most)
 
 
 def pick(plan: Plan, backlog: Backlog, most: int, pressure: float) -> Sequence[int]:

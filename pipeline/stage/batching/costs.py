@@ -35,6 +35,11 @@ class Costs(Struct, frozen=True):
         """The largest batch about which enough is known to run it."""
         return len(self.seconds) - 1
 
+    def usual(self, count: int) -> float:
+        """`seconds`, for any count: beyond the reach, no further saving is assumed."""
+        seconds = self.seconds
+        return seconds[count] if count < len(seconds) else seconds[-1] * count / self.reach
+
     def predict(self, count: int, longest: int, total: int) -> float:
         return self.formula.seconds(count, longest, total) * self.corrections[min(count, self.reach)]
 

@@ -46,9 +46,13 @@ class Explorer:
         self._next_short = 0.0
         self._short_interval = FRESH / 64
 
-    def earn(self, seconds: float, *, early: bool) -> None:
+    def earn(self, seconds: float, since_change: float) -> None:
+        """`since_change` is on the clock of `History`."""
+        if not since_change:
+            self._credit = seconds
+        allowance = _EARLY_ALLOWANCE if since_change < FRESH else _ALLOWANCE
         # Savings are capped, or a long calm would pay for a long run of bad batches.
-        self._credit = min(seconds, self._credit + seconds * (_EARLY_ALLOWANCE if early else _ALLOWANCE))
+        self._credit = min(seconds, self._credit + seconds * allowance)
 
     def instead_of(
         self, take: Sequence[int], plan: Plan, backlog: Backlog, most: int, pressure: float, clock: float

@@ -44,6 +44,8 @@ class History:
         self._unfitted_seconds += seconds
         self._calls += 1
         self._since_outlier += 1
+        if seconds < 2 * OVERHEAD and self._calls % 8 and self._was_known_to_be_cheap(len(sizes)):
+            return  # Such calls come by the thousand each second, and studying one costs more than making it.
         sample = Sample(len(sizes), max(sizes), sum(sizes), seconds, self.clock)
         if not awaited and sample.count <= self._largest and self._is_surprise(sample):
             # It is too early to tell a change from an accident, and a fit now would blur the two.
@@ -55,6 +57,9 @@ class History:
 
     def kept(self) -> list[Sample]:
         return _thin(self.samples)
+
+    def _was_known_to_be_cheap(self, count: int) -> bool:
+        return count <= self._largest and not self._surprises and self.costs.usual(count) < 2 * OVERHEAD
 
     def _is_surprise(self, sample: Sample) -> bool:
         ratio = sample.seconds / self.costs.predict(sample.count, sample.longest, sample.total)
