@@ -1,6 +1,7 @@
 """A small HTTP client for load that wrk cannot make. A general one would cost more CPU than the server."""
 
 import asyncio
+import gc
 import json
 import time
 from collections.abc import Coroutine
@@ -32,6 +33,11 @@ class Client:
     def __exit__(self, *_: object) -> None:
         for _reader, writer, _since in self._idle:
             writer.close()
+
+    async def connect(self, count: int) -> None:
+        """Opens connections ahead of the load: one costs the client several times what a request does."""
+        for _ in range(min(count, MAX_CONNECTIONS)):
+            self._idle.append((*await asyncio.open_connection(HOST, self._server.port), time.monotonic()))
 
     async def predict(self, body: bytes) -> bytes:
         return await self.request("POST", self._server.dialect.path, body)
@@ -78,12 +84,16 @@ async def _read_response(reader: asyncio.StreamReader) -> tuple[int, bytes]:
 
 def drive(calls: Coroutine[Any, Any, T], limit: float) -> T:
     """Runs the calls; a lost connection, or their lasting over `limit` seconds, is a ServerError."""
+    # A full collection would stop the client for tens of milliseconds, and that would count as latency.
+    gc.disable()
     try:
         return uvloop.run(asyncio.wait_for(calls, limit))
     except TimeoutError:
         raise ServerError(f"some answers had not come after {limit:g} s") from None
     except (OSError, EOFError) as error:
         raise ServerError(f"a connection failed: {error!r}") from error
+    finally:
+        gc.enable()
 
 
 def verify(server: Server, reply: bytes, expected: Any) -> None:

@@ -20,8 +20,16 @@ MOSEC = Dialect("/inference", "/", lambda value: value, lambda reply: reply)
 LITSERVE = Dialect("/predict", "/health", lambda value: {"input": value}, lambda reply: reply)
 FASTDEPLOY = Dialect("/infer", "/health", lambda value: [value], lambda reply: reply["prediction"][0])
 
-# A peer has nothing to save, and some never notice SIGTERM while a request is open.
+# A peer's state is thrown away, so a slow shutdown is not worth waiting for.
 PEER_GRACE = 2
+
+# fastDeploy has no hook for encoding, and its JSON knows no arrays.
+AS_LISTS = """
+
+def predictor(inputs, batch_size=1, _predictor=predictor):
+    outputs = _predictor(inputs, batch_size=batch_size)
+    return outputs.tolist() if hasattr(outputs, "tolist") else outputs
+"""
 
 
 @contextlib.contextmanager
@@ -63,8 +71,8 @@ def _fastdeploy(folder: Path, batch_size: int) -> contextlib.AbstractContextMana
     arguments = _script("fastdeploy", "--recipe", str(folder))
     # Its processes race to create the databases, so one run with no role does that first.
     spawn(Command(arguments, settings), folder, folder.parent / "server.log").wait()
-    commands = [
-        Command([*arguments, "--loop"], {**settings, "PREDICTOR_NAME": file.name}) for file in chain.stage_files(folder)
-    ]
+    files = chain.stage_files(folder)
+    files[-1].write_text(files[-1].read_text() + AS_LISTS)
+    commands = [Command([*arguments, "--loop"], {**settings, "PREDICTOR_NAME": file.name}) for file in files]
     commands.append(Command([*arguments, "--rest"], settings))
     return running(commands, folder, port, FASTDEPLOY, PEER_GRACE)

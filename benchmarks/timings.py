@@ -18,7 +18,7 @@ from benchmarks.workloads import Workload, cases
 Route = Callable[[Client, bytes], Awaitable[bytes]]
 
 BURST_PERIOD = 0.5
-BURST_SHARE = 0.2
+BURST_SHARE = 1 / 3
 
 
 @dataclass(frozen=True)
@@ -57,6 +57,7 @@ def open_loop(server: Server, workload: Workload, schedule: Sequence[float]) -> 
 
     async def send_all() -> list[_Answer]:
         with Client(server) as client:
+            await client.connect(sum(offset < BURST_PERIOD for offset in schedule))
             start = time.perf_counter()
             calls = []
             for offset, job in zip(schedule, itertools.cycle(jobs)):
@@ -78,8 +79,9 @@ def closed_loop(server: Server, workload: Workload, route: Route, callers: int, 
             answers.append(await _ask(client, route, now, *next(jobs)))
 
     async def call_all() -> None:
-        until = time.perf_counter() + seconds
         with Client(server) as client:
+            await client.connect(callers)
+            until = time.perf_counter() + seconds
             await asyncio.gather(*(caller(client, until) for _ in range(callers)))
 
     drive(call_all(), seconds + PATIENCE)

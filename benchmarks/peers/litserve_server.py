@@ -1,6 +1,5 @@
 """Serves the predictors of the current folder under LitServe. It has no stages, so one worker calls them in turn."""
 
-import os
 import sys
 from pathlib import Path
 from typing import Any
@@ -10,7 +9,8 @@ from litserve import LitAPI, LitServer
 
 from benchmarks import chain
 
-BATCH_TIMEOUT = float(os.environ.get("BT", 0.01))
+# This also bounds the time spent fetching jobs that are already queued, so 1 ms would cut batches short; 0 spins.
+BATCH_TIMEOUT = 0.01
 
 
 class Chain(LitAPI):
@@ -35,7 +35,8 @@ class Chain(LitAPI):
 def main() -> None:
     host, port, batch_size = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
     api = Chain(max_batch_size=batch_size, batch_timeout=BATCH_TIMEOUT if batch_size > 1 else 0)
-    server = LitServer(api, accelerator="cpu", devices=1, timeout=False, fast_queue=os.environ.get("FQ", "1") == "1")
+    # Its docs advise fast_queue, though 0.2.19 keeps to multiprocessing queues either way.
+    server = LitServer(api, accelerator="cpu", devices=1, timeout=False, fast_queue=True)
     server.run(host=host, port=port, log_level="error", generate_client_file=False, access_log=False)
 
 
