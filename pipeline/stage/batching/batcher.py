@@ -2,18 +2,20 @@
 
 from collections.abc import Sequence
 from copy import copy
+from math import ceil
 
 from msgspec import Struct
 
 from pipeline.core.backlog import BATCH_BYTES, Backlog, Choice
 from pipeline.core.config import StageConfig
 from pipeline.stage.batching import choice
-from pipeline.stage.batching.arrivals import Patience, Population
+from pipeline.stage.batching.arrivals import Population
 from pipeline.stage.batching.ceiling import Ceiling
 from pipeline.stage.batching.explaining import Explanation, explain
 from pipeline.stage.batching.exploring import Explorer
 from pipeline.stage.batching.formula import Sample
 from pipeline.stage.batching.history import History
+from pipeline.stage.batching.waiting import Merger, Patience
 
 __all__ = ["Batcher", "Explanation", "Profile"]
 
@@ -42,6 +44,7 @@ class Batcher:
         self._population = Population()
         # What follows a record that found the stage idle says little about one that had to queue, and the reverse.
         self._patience = {"idle": Patience(), "busy": Patience()}
+        self._merger = Merger()
         self._explorer = Explorer()
         self._exploring = False
         self._taken = 0
@@ -89,6 +92,9 @@ class Batcher:
         lone_job = population.lone_job(backlog) if load.places > 1.5 else 0
         most, pressure = choice.bounds(plan, load, waiting, queued, lone_job)
         take = choice.pick(plan, backlog, most, pressure)
+        if load.paced and backlog.oldest_wait < plan.costs.usual(len(take)) / 2:
+            # It is keeping up, so it has nothing to gain, and a trial would break up the batches that it is handed.
+            return self._take(take, sizes)
         trial = self._explorer.instead_of(take, plan, backlog, most, pressure, self._history.clock)
         self._exploring = bool(trial)
         return self._take(trial or take, sizes)
@@ -135,13 +141,20 @@ class Batcher:
         return explain(plan, self.max_wait, measured=bool(self._history.samples), limit=limit)
 
     def _wait_for_company(self, backlog: Backlog, load: choice.Load, now: float) -> float:
-        waiting, population = len(backlog.sizes), self._population
+        plan, population, waiting = self._plan, self._population, len(backlog.sizes)
+        busy = population.found_busy(backlog, now)
+        smallest = waiting <= population.smallest_lately(ceil(load.places))
+        merged = choice.worth_merging(plan, load, waiting, population.size) if smallest and not load.paced else 0
+        if wait := self._merger.hold(waiting, merged, plan.costs.usual(waiting), now):
+            return wait
+        patience = self._patience["busy" if busy else "idle"]
         due = population.size - population.downstream(load.later, now)
-        wanted = choice.worth_awaiting(self._plan, load, backlog, due)
-        patience = self._patience["busy" if population.found_busy(backlog, now) else "idle"]
-        if waiting < wanted:
-            return patience.hold(waiting, wanted, self._plan.costs.seconds, now)
-        patience.filled(min(waiting, load.share), now)
+        wanted = 0 if load.paced else choice.worth_awaiting(plan, load, due)
+        if waiting >= wanted:
+            patience.filled(min(waiting, load.share), now)
+        elif wait := patience.hold(waiting, wanted, plan.costs.seconds, now):
+            return wait
+        self._merger.started(without_pause=busy)
         return 0.0
 
     def _take(self, take: Sequence[int], sizes: Sequence[int]) -> Choice:

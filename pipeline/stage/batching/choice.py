@@ -127,18 +127,22 @@ def bounds(plan: Plan, load: Load, waiting: int, queued: int, lone_job: int) -> 
     return most if load.paced else min(most, load.share), min(SATURATED, _FOLLOWERS * queued)
 
 
-def worth_awaiting(plan: Plan, load: Load, backlog: Backlog, due: int) -> int:
+def worth_awaiting(plan: Plan, load: Load, due: int) -> int:
     """The batch to wait for, if `due` of the records in circulation can be here soon."""
-    if load.paced:
-        return 0
-    waiting, unseen = len(backlog.sizes), 0
-    if backlog.oldest_wait > plan.costs.usual(waiting) / 2:
-        # Records have had to queue, so there is a part too many, and it may be with its callers and uncounted.
-        unseen = waiting
-    most = min(plan.size, plan.costs.reach, load.share + ceil(unseen / load.parts), max(due, waiting + unseen))
+    most = min(plan.size, plan.costs.reach, load.share, due)
     if plan.fixed or most <= 1:
         return most
     return best_count(plan.costs.seconds, most, _FOLLOWERS * most)
+
+
+def worth_merging(plan: Plan, load: Load, waiting: int, population: int) -> int:
+    """The batch that `waiting` records should grow to, if they are a group too many; 0 if joining saves nothing."""
+    # One group may be with its callers, and uncounted.
+    wanted = min(plan.size, ceil((population + waiting) / ceil(load.places)))
+    if load.places < 1.5 or wanted <= waiting:
+        return 0
+    usual = plan.costs.usual
+    return wanted if usual(wanted) < 0.8 * (usual(waiting) + usual(wanted - waiting)) else 0
 
 
 def pick(plan: Plan, backlog: Backlog, most: int, pressure: float) -> Sequence[int]:

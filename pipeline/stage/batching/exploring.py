@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import pairwise
+from math import isqrt
 
 from pipeline.core.backlog import Backlog
 from pipeline.stage.batching.choice import Plan, delay
@@ -13,7 +14,11 @@ _ALLOWANCE = 0.015
 _EARLY_ALLOWANCE = 0.08
 """The same, while the costs are new."""
 _FIT_SECONDS = 0.001
+_LEAST_SORTED = 8
+"""Smaller batches differ enough in their longest record without help."""
 _WORTHWHILE = 0.95
+_NEARLY = 1.25
+"""While the smallest trusted count does this well, the curve may rise again below it."""
 
 
 def doubtful_count(costs: Costs, chosen: int, most: int, pressure: float) -> int | None:
@@ -27,16 +32,15 @@ def doubtful_count(costs: Costs, chosen: int, most: int, pressure: float) -> int
     if chosen not in trusted:
         return None
     best, found = _WORTHWHILE * delay(seconds[chosen], chosen, pressure), None
-    if chosen > 1 and trusted[0] == chosen:
-        return chosen // 2
+    least = trusted[0]
+    if least > 1 and delay(seconds[least], least, pressure) < _NEARLY * best:
+        return least // 2
     for low, high in pairwise([*trusted, most + 1]):
         top = high - 1
-        hope = delay(max(seconds[low], seconds[top] - seconds[1]), top, pressure)
+        wide = high > 2 * low + 1
+        hope = delay(seconds[low] if wide else max(seconds[low], seconds[top] - seconds[1]), top, pressure)
         if top > low and hope < best:
-            best, found = hope, min(2 * low, (low + high) // 2)
-    # Beyond the last trusted count the curve may be out of date altogether.
-    if found is None and most >= 2 * trusted[-1]:
-        return 2 * trusted[-1]
+            best, found = hope, min(2 * low if high > most else top, max(low + 1, isqrt(low * high)))
     return found
 
 
@@ -61,9 +65,9 @@ class Explorer:
         if self._credit <= 0:
             return ()
         trial = () if plan.fixed else _other_count(len(take), plan, backlog, most, pressure)
-        if not trial and not plan.groups_by_size and clock >= self._next_short:
+        if not trial and len(take) >= _LEAST_SORTED and not plan.groups_by_size and clock >= self._next_short:
             trial = short_records(backlog, len(take))
-            if len(trial) < (len(take) if plan.fixed else len(take) // 4) or not trial:
+            if len(trial) < (len(take) if plan.fixed else len(take) // 4):
                 return ()
             self._next_short = clock + self._short_interval
             self._short_interval = min(4 * FRESH, 2 * self._short_interval)

@@ -60,11 +60,11 @@ def short_records(backlog: Backlog, most: int) -> Sequence[int]:
 
 
 def _counts(costs: Costs, least: int, most: int) -> Iterator[int]:
-    """Counts about a third apart, and any that measured cheaper than the next, as the top of a step does."""
+    """Counts about a quarter apart, and any that measured cheaper than the next, as the top of a step does."""
     count = least
     while count < most:
         yield count
-        count += 1 + count // 3
+        count += 1 + count // 4
     if least <= most:
         yield most
     factors = costs.corrections
