@@ -1,0 +1,96 @@
+"""Every state of a record and of a job, and every way from one to another.
+
+    OPEN at stage n --output-------------------------> OPEN at stage n + 1, or SUCCEEDED after the last stage
+                    --exception, miscount------------> FAILED
+                    --its worker is lost-------------> OPEN at stage n, or FAILED: see `after_loss`
+                    --deadline, while nobody holds it-> TIMED_OUT
+                    --cancel-------------------------> CANCELLED
+    FAILED, TIMED_OUT, CANCELLED --retry-------------> OPEN at the stage where it stopped
+
+An open record is waiting, or is held by the one claim that names it. Only that claim can finish it, so a cancel, a
+delete or a lost lease fences a late finish by taking the record out of the claim.
+
+A job is open while any of its records is, and then has the greatest state among them.
+"""
+
+from enum import IntEnum, StrEnum
+
+from msgspec import Struct
+
+SERVER_DEATHS = 10
+"""A record that was running at this many deaths of the whole server in a row is taken to be their cause."""
+
+
+class State(IntEnum):
+    """The numbers are stored, and their order decides a job's state."""
+
+    OPEN = 0
+    SUCCEEDED = 1
+    TIMED_OUT = 2
+    FAILED = 3
+    CANCELLED = 4
+
+
+class Code(StrEnum):
+    """Why an input has no output. The list may grow."""
+
+    PREDICTOR_ERROR = "predictor_error"
+    BAD_INPUT = "bad_input"
+    BAD_OUTPUT = "bad_output"
+    WORKER_CRASHED = "worker_crashed"
+    OUT_OF_MEMORY = "out_of_memory"
+    STAGE_TIMEOUT = "stage_timeout"
+    QUEUE_TIMEOUT = "queue_timeout"
+    CANCELLED = "cancelled"
+
+
+class Failure(Struct, frozen=True, gc=False):
+    code: Code
+    message: str
+    traceback: str = ""
+
+    @property
+    def state(self) -> State:
+        return {Code.QUEUE_TIMEOUT: State.TIMED_OUT, Code.CANCELLED: State.CANCELLED}.get(self.code, State.FAILED)
+
+
+class Cause(StrEnum):
+    """Why a worker is gone."""
+
+    STOPPED = "stopped"
+    SILENT = "silent"
+    CRASHED = "crashed"
+    OUT_OF_MEMORY = "out_of_memory"
+    TIMEOUT = "timeout"
+    SERVER_DIED = "server_died"
+
+
+class Loss(Struct, frozen=True, gc=False):
+    cause: Cause
+    detail: str = ""
+
+
+class Suspicion(Struct, frozen=True, gc=False):
+    """What counts against a record at its present stage. Moving on, or a retry, clears it."""
+
+    alone: bool = False
+    attempts: int = 0
+    deaths: int = 0
+
+
+def after_loss(before: Suspicion, loss: Loss, *, ran_alone: bool, attempts: int) -> Suspicion | Failure:
+    """Decides what becomes of a record whose worker was lost. Only one that ran alone can be blamed for a fault."""
+    if loss.cause in (Cause.STOPPED, Cause.SILENT):
+        return before
+    if loss.cause is Cause.SERVER_DIED:
+        if before.deaths + 1 < SERVER_DEATHS:
+            return Suspicion(True, before.attempts, before.deaths + 1)
+        return Failure(Code.WORKER_CRASHED, f"the whole server died {SERVER_DEATHS} times while this input was running")
+    if not ran_alone:
+        return Suspicion(True, before.attempts)
+    if loss.cause is Cause.TIMEOUT:
+        return Failure(Code.STAGE_TIMEOUT, f"the worker {loss.detail}")
+    if before.attempts + 1 < attempts:
+        return Suspicion(True, before.attempts + 1)
+    code = Code.OUT_OF_MEMORY if loss.cause is Cause.OUT_OF_MEMORY else Code.WORKER_CRASHED
+    return Failure(code, f"on attempt {attempts} of {attempts} with this input alone, the worker {loss.detail}")

@@ -1,0 +1,49 @@
+"""Encoded values, as the index keeps and moves them without looking inside.
+
+The first byte names the encoding. A caller's input is JSON or msgpack, a value between stages is a pickle, and a final
+output is msgpack (or JSON, for integers too large for it), so that only workers ever unpickle anything.
+"""
+
+from typing import Any, Protocol, TypeAlias
+
+import msgspec
+
+JSON = b"J"
+MSGPACK = b"M"
+
+INLINE = 16_384
+"""The most bytes of one value that lie in the index itself."""
+
+Pieces: TypeAlias = list[bytes | memoryview]
+"""A large value, left in the buffers that it came in: the tag and the body, or a pickle and its own buffers."""
+
+Encoded: TypeAlias = bytes | Pieces
+
+
+class Spooled(Protocol):
+    """A value that lies outside the index."""
+
+    @property
+    def file(self) -> str: ...
+
+    def load(self) -> Pieces:
+        """Each call gives writable buffers of their own. Raises OSError if the value is gone."""
+
+
+Stored: TypeAlias = bytes | Spooled
+
+
+def length(value: Encoded) -> int:
+    return len(value) if isinstance(value, bytes) else sum(map(len, value))
+
+
+def tagged(tag: bytes, body: bytes | msgspec.Raw) -> Encoded:
+    """Joins a small body to its tag, and spares a large one the copy."""
+    return tag + body if len(body) < INLINE else [tag, memoryview(body)]
+
+
+def decode_portable(value: Encoded) -> Any:
+    if isinstance(value, bytes):
+        value = [value]
+    tag, body = value if len(value) == 2 else (value[0][:1], value[0][1:])
+    return msgspec.json.decode(body) if tag == JSON else msgspec.msgpack.decode(body)

@@ -1,0 +1,131 @@
+"""What an index does, cut by who needs it. `tests/index/contract/` holds the rules as tests.
+
+A handle belongs to one thread at a time. Each operation is atomic. The index owns the clock, which stands still while
+no server runs.
+"""
+
+from collections.abc import Collection, Sequence
+from typing import Protocol
+
+from pipeline.core.backlog import Chooser
+from pipeline.core.errors import PipelineError
+from pipeline.core.jobs import Admission, Job, NewJob, Page, Status
+from pipeline.core.records import Batch, Idle, Report, Worker
+from pipeline.core.states import Loss
+from pipeline.core.tally import Snapshot
+from pipeline.core.values import Encoded
+
+
+class Busy(PipelineError):
+    """A handle that was told not to wait would have had to. Nothing was changed."""
+
+
+class DiskFull(PipelineError):
+    """There is too little room for the write. Nothing was changed."""
+
+
+class Damaged(PipelineError):
+    """The stored state cannot be read."""
+
+
+class LeaseLost(PipelineError):
+    """The worker was retired, and what it held belongs to others."""
+
+
+class Conflict(PipelineError):
+    """The job's state does not allow the operation."""
+
+
+class Queue(Protocol):
+    """A worker's side."""
+
+    def register(self, worker: Worker) -> None: ...
+
+    def heartbeat(self, worker: Worker) -> None:
+        """Renews the worker's account of itself and adds to its up time. Raises LeaseLost."""
+
+    def claim(self, worker: Worker, chooser: Chooser) -> Batch | Idle:
+        """Takes waiting records of the worker's stage. A suspect comes alone, and an overdue record never comes.
+
+        Nothing is claimed while the next stage has too much waiting. Raises LeaseLost.
+        """
+
+    def finish(self, worker: Worker, batch: Batch, report: Report, then: Chooser | None = None) -> Batch | Idle:
+        """Commits the outcome of each record that the claim still holds, and with `then` claims again.
+
+        Raises LeaseLost, or DiskFull, after which the same call can be made again.
+        """
+
+    def wait(self, stage: int, seconds: float) -> None:
+        """Returns when there may be something to claim, or after `seconds`."""
+
+    def example(self, stage: int) -> Sequence[Encoded] | None:
+        """The example as the stage before left it: None until it has, and empty if there is none."""
+
+    def leave_example(self, stage: int, values: Sequence[Encoded]) -> None:
+        """Leaves the example for `stage`, unless it has one."""
+
+
+class Jobs(Protocol):
+    """The callers' side. An id that names no job gives None, False or no entry."""
+
+    def submit(self, jobs: Sequence[NewJob]) -> list[Admission]:
+        """Commits the jobs together. One that is refused costs the others nothing. Raises DiskFull."""
+
+    def read(self, ids: Collection[str]) -> list[Job]: ...
+
+    def ended(self, ids: Collection[str]) -> list[str]:
+        """Those of the ids whose jobs have ended or are gone."""
+
+    def page(self, status: Status | None, start: int | None, limit: int) -> Page:
+        """Newest first."""
+
+    def cancel(self, id: str) -> bool:
+        """Ends the open records. A job that has ended stays as it is."""
+
+    def retry(self, id: str) -> bool:
+        """Reopens what did not succeed. Raises Conflict for an open job, or one that went through other stages."""
+
+    def delete(self, id: str) -> bool: ...
+
+    def keep(self, ids: Collection[str]) -> None:
+        """Makes brief jobs ordinary ones, because their callers will poll after all."""
+
+    def endings_bell(self) -> int:
+        """A descriptor that is readable when `endings` has something."""
+
+    def endings(self) -> list[str]:
+        """Ids of jobs that may have ended since the last call. They are hints, and some can be missing."""
+
+    def snapshot(self) -> Snapshot: ...
+
+    def workers(self) -> list[Worker]: ...
+
+
+class Upkeep(Protocol):
+    """The supervisor's side."""
+
+    def start(self, *, cancel_unfinished: bool = False) -> int:
+        """Takes over from the last server: restarts the clock and frees what its workers held.
+
+        Returns the number of unfinished inputs. Raises SetupError if they were accepted for other stages.
+        """
+
+    def retire(self, name: str, stage: int, loss: Loss, *, replaced: bool) -> None:
+        """Ends a worker's lease, and settles what it held by `states.after_loss`."""
+
+    def expire(self) -> bool:
+        """Times out some overdue records. Returns whether more may be left."""
+
+    def sweep(self) -> bool:
+        """Forgets some jobs that have been kept long enough, with their files. Returns whether more may be left."""
+
+    def tidy(self) -> None:
+        """Does the index's own housework, so that no caller or worker pays for it. Call it a few times a second."""
+
+    def wake(self) -> None:
+        """Rings every stage's doorbell."""
+
+
+class Index(Queue, Jobs, Upkeep, Protocol):
+    def close(self) -> None: ...

@@ -1,0 +1,44 @@
+"""A named pipe that a commit writes to, so that nobody has to poll. A ring is only ever a hint."""
+
+import contextlib
+import os
+import select
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+
+class Doorbell:
+    def __init__(self, path: Path) -> None:
+        with contextlib.suppress(FileExistsError):
+            os.mkfifo(path, 0o600)
+        # Open at both ends, so that opening never blocks, and the pipe never reports its end or breaks.
+        self.descriptor = os.open(path, os.O_RDWR | os.O_NONBLOCK)
+
+    def ring(self, message: bytes = b"!") -> None:
+        try:  # noqa: SIM105 - this runs for every commit
+            os.write(self.descriptor, message)
+        except BlockingIOError:
+            pass  # A full pipe is ringing already.
+
+    def announce(self, words: Sequence[str]) -> None:
+        """Rings with words of one length, in writes short enough that no other writer's can cut into them."""
+        step = select.PIPE_BUF // (len(words[0]) + 1)
+        for start in range(0, len(words), step):
+            self.ring(" ".join(words[start : start + step]).encode() + b" ")
+
+    def answer(self) -> bytes:
+        try:
+            return os.read(self.descriptor, 65536)
+        except BlockingIOError:
+            return b""
+
+    def wait(self, seconds: float) -> None:
+        """Of several who wait, a ring releases the one who answers first."""
+        until = time.monotonic() + seconds
+        while select.select([self.descriptor], [], [], max(0.0, until - time.monotonic()))[0]:
+            if self.answer():
+                return
+
+    def close(self) -> None:
+        os.close(self.descriptor)

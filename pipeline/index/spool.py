@@ -1,0 +1,140 @@
+"""Values too large for the index: one file for each batch or group of submissions.
+
+A file is written whole under a draft name, and takes its real name inside the transaction that refers to it. So under
+the write lock, a file with a real name that no record refers to is litter.
+"""
+
+import contextlib
+import mmap
+import os
+import weakref
+from collections.abc import Collection, Iterable, Sequence
+from pathlib import Path
+
+import msgspec
+
+from pipeline.core.values import INLINE, Encoded, Pieces
+
+_INLINE_IN_BULK = 512
+_BULK = 1_000_000
+_ALIGN = 64
+_MAP_FROM = 262_144
+_MOST_MAPS = 256  # Each holds a descriptor for as long as a predictor keeps the array.
+
+
+class Draft(msgspec.Struct, frozen=True, gc=False):
+    """Values ready for their rows."""
+
+    sizes: list[int]
+    cells: list[bytes]
+    """Each value itself, or where in the file it lies."""
+    files: list[str | None]
+    file: str | None = None
+
+    def only(self, positions: Collection[int]) -> "Draft":
+        sizes, cells = [self.sizes[at] for at in positions], [self.cells[at] for at in positions]
+        return Draft(sizes, cells, [self.files[at] for at in positions], self.file)
+
+
+class Spool:
+    def __init__(self, folder: Path, *, sync: bool) -> None:
+        self._folder = str(folder)
+        self._sync = sync
+        self._maps: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
+
+    def draft(self, values: Sequence[Encoded], sizes: list[int]) -> Draft:
+        most = INLINE if sum(sizes) < _BULK else _INLINE_IN_BULK
+        cells = [value if isinstance(value, bytes) and len(value) <= most else b"" for value in values]
+        files: list[str | None] = [None] * len(values)
+        if all(cells):
+            return Draft(sizes, cells, files)
+        large = [position for position, cell in enumerate(cells) if not cell]
+        file = os.urandom(12).hex()
+        for position, place in zip(large, self._write(file, [values[position] for position in large]), strict=True):
+            cells[position], files[position] = place, file
+        return Draft(sizes, cells, files, file)
+
+    def _write(self, file: str, values: Sequence[Encoded]) -> list[bytes]:
+        places = []
+        descriptor = os.open(self._draft_path(file), os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+        try:
+            offset = 0
+            for value in values:
+                spans = []
+                for piece in [value] if isinstance(value, bytes) else value:
+                    offset += -offset % _ALIGN if len(piece) else 0
+                    spans.append((offset, len(piece)))
+                    rest = memoryview(piece)
+                    while rest:
+                        written = os.pwrite(descriptor, rest, offset)
+                        offset, rest = offset + written, rest[written:]
+                places.append(msgspec.msgpack.encode(spans))
+            if self._sync:
+                os.fsync(descriptor)
+        except BaseException:
+            os.unlink(self._draft_path(file))
+            raise
+        finally:
+            os.close(descriptor)
+        return places
+
+    def publish(self, draft: Draft) -> None:
+        if draft.file is None:
+            return
+        os.rename(self._draft_path(draft.file), f"{self._folder}/{draft.file}")
+        if self._sync:
+            descriptor = os.open(self._folder, os.O_RDONLY)
+            try:
+                os.fsync(descriptor)
+            finally:
+                os.close(descriptor)
+
+    def discard(self, draft: Draft) -> None:
+        """Removes the file if it was never published."""
+        if draft.file is not None:
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(self._draft_path(draft.file))
+
+    def remove(self, files: Iterable[str]) -> None:
+        for file in files:
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(f"{self._folder}/{file}")
+
+    def published(self) -> list[str]:
+        return [name for name in os.listdir(self._folder) if "." not in name]
+
+    def drafts(self) -> dict[str, int]:
+        """Each draft's name and the pid of its writer."""
+        names = (name for name in os.listdir(self._folder) if name.endswith(".draft"))
+        return {name: int(name.split(".")[1]) for name in names}
+
+    def read(self, file: str, place: bytes) -> Pieces:
+        spans = msgspec.msgpack.decode(place, type=list[tuple[int, int]])
+        start, end = spans[0][0], sum(spans[-1])
+        with open(f"{self._folder}/{file}", "rb", buffering=0) as stream:
+            # Touching a mapping past the end of its file would kill the process.
+            if os.fstat(stream.fileno()).st_size < end:
+                raise OSError(f"spool file {file} is cut short")
+            if end - start >= _MAP_FROM and len(self._maps) < _MOST_MAPS:
+                start -= start % mmap.ALLOCATIONGRANULARITY
+                mapping = mmap.mmap(stream.fileno(), end - start, access=mmap.ACCESS_COPY, offset=start)
+                self._maps.add(mapping)
+                whole = memoryview(mapping)
+            else:
+                rest = whole = memoryview(bytearray(end - start))
+                stream.seek(start)
+                while rest and (count := stream.readinto(rest)):
+                    rest = rest[count:]
+        return [whole[offset - start : offset - start + size] for offset, size in spans]
+
+    def _draft_path(self, file: str) -> str:
+        return f"{self._folder}/{file}.{os.getpid()}.draft"
+
+
+class SpooledValue(msgspec.Struct, frozen=True, gc=False):
+    spool: Spool
+    file: str
+    place: bytes
+
+    def load(self) -> Pieces:
+        return self.spool.read(self.file, self.place)

@@ -1,0 +1,193 @@
+"""One connection to the index, and the transactions on it."""
+
+import errno
+import fcntl
+import os
+import time
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from types import TracebackType
+from typing import Any
+
+import apsw
+import msgspec
+
+from pipeline.core.config import Config
+from pipeline.core.values import Encoded, length
+from pipeline.index.contract import Busy, DiskFull
+from pipeline.index.doorbell import Doorbell
+from pipeline.index.room import Room
+from pipeline.index.spool import Draft, Spool
+from pipeline.index.sqlite import schema
+from pipeline.index.sqlite.ledger import Ledger
+
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+class Database:
+    def __init__(self, config: Config, *, blocking: bool, clock: Callable[[], float]) -> None:
+        state = Path(config.state)
+        self.config = config
+        self.path = state / "index.db"
+        self.clock = clock
+        self.blocking = blocking
+        self.room = Room(state)
+        self.spool = Spool(state / "spool", sync=config.durability == "power")
+        self.bells = [Doorbell(state / "bells" / str(stage)) for stage in range(len(config.stages))]
+        self.endings = Doorbell(state / "bells" / "endings")
+        self.patient = True
+        self._decode_ledger = msgspec.msgpack.Decoder(Ledger).decode
+        # SQLite's own lock makes its waiters sleep and try again; this one wakes them when it is free.
+        self._lock = os.open(state / "write.lock", os.O_RDWR | os.O_CREAT, 0o600)
+        self.connection = apsw.Connection(str(self.path), flags=apsw.SQLITE_OPEN_READWRITE | apsw.SQLITE_OPEN_NOMUTEX)
+        self.connection.set_busy_handler(self._on_busy)
+        self._cursor = self.connection.cursor()
+
+    def configure(self) -> None:
+        self.connection.pragma("synchronous", "FULL" if self.config.durability == "power" else "NORMAL")
+        self.connection.pragma("fullfsync", self.config.durability == "power")
+        self.connection.pragma("temp_store", "MEMORY")
+        self.connection.pragma("wal_autocheckpoint", 0)  # The supervisor checkpoints, so that no job waits for it.
+        self.connection.pragma("journal_size_limit", self.room.reserve)
+
+    def _on_busy(self, tries: int) -> bool:
+        if self.patient:
+            time.sleep(min(0.02, 0.0002 * (tries + 1)))
+        return self.patient
+
+    def rows(self, sql: str, values: Sequence[Any] = ()) -> list[Any]:
+        """Runs a statement to its end, because an unfinished one would pin the WAL."""
+        return self._cursor.execute(sql, values).fetchall()
+
+    def each(self, sql: str, rows: Iterable[Sequence[Any]]) -> None:
+        self._cursor.executemany(sql, rows)
+
+    def ledger(self) -> Ledger:
+        rows = self.rows("SELECT content FROM ledger")
+        return self._decode_ledger(rows[0][0]) if rows else Ledger()
+
+    def now(self, ledger: Ledger) -> float:
+        return self.clock() + ledger.clock_offset
+
+    def refers_to(self, file: str) -> bool:
+        return bool(self.rows("SELECT 1 FROM records WHERE file = ? LIMIT 1", (file,)))
+
+    def draft(self, values: Sequence[Encoded], take_room: Callable[[int, float], None]) -> Draft:
+        """Writes the large ones among the values, before the write lock is taken."""
+        sizes = list(map(length, values))
+        take_room(sum(sizes), self.clock())
+        try:
+            return self.spool.draft(values, sizes)
+        except OSError as error:
+            raise self.explain(error) from None
+
+    def lock(self) -> None:
+        try:
+            fcntl.flock(self._lock, fcntl.LOCK_EX if self.blocking else fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise Busy from None
+
+    def unlock(self) -> None:
+        fcntl.flock(self._lock, fcntl.LOCK_UN)
+
+    def explain(self, error: BaseException) -> BaseException:
+        """The contract's error for one of SQLite's or the system's."""
+        if isinstance(error, apsw.BusyError):
+            return Busy()
+        if isinstance(error, apsw.CorruptError | apsw.NotADBError | msgspec.DecodeError):
+            return schema.damaged(self.path, error)
+        if isinstance(error, apsw.IOError):
+            code = self.connection.system_errno
+        else:
+            code = error.errno or 0 if isinstance(error, OSError) else 0
+        if isinstance(error, apsw.FullError) or code in _NO_ROOM:
+            return DiskFull("the state folder's disk is full")
+        return error
+
+    def close(self) -> None:
+        self.connection.close()
+        os.close(self._lock)
+        for bell in [*self.bells, self.endings]:
+            bell.close()
+
+
+class Reading:
+    """Several reads that see one state of the index. It never waits for a writer."""
+
+    def __init__(self, db: Database) -> None:
+        self._db = db
+
+    def __enter__(self) -> Database:
+        self._db.rows("BEGIN")
+        return self._db
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
+        if self._db.connection.in_transaction:
+            self._db.rows("ROLLBACK")
+        if error is not None:
+            raise self._db.explain(error)
+
+
+class Transaction:
+    """One write. It collects what must follow its commit: doorbells to ring, and files to remove."""
+
+    ledger: Ledger
+    now: float
+
+    def __init__(self, db: Database, draft: Draft | None = None) -> None:
+        self.db = db
+        self._draft = draft
+        self.ledger_changed = True
+        self.rings: set[int] = set()
+        self.ended: list[str] = []
+        self.released: set[str] = set()
+        """Files that some record no longer refers to."""
+
+    def __enter__(self) -> "Transaction":
+        db = self.db
+        try:
+            db.lock()
+            db.patient = db.blocking
+            db.rows("BEGIN IMMEDIATE")
+            self.ledger = db.ledger()
+            if self._draft is not None and self._draft.file is not None:
+                db.spool.publish(self._draft)
+                self.released.add(self._draft.file)
+        except BaseException as error:
+            raise self._abandon(error) from None
+        finally:
+            db.patient = True
+        self.now = db.now(self.ledger)
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
+        db = self.db
+        if error is not None:
+            raise self._abandon(error)
+        try:
+            if self.ledger_changed:
+                self.ledger.clock = self.now
+                db.rows("REPLACE INTO ledger VALUES (0, ?)", (msgspec.msgpack.encode(self.ledger),))
+            litter = [file for file in self.released if not db.refers_to(file)]
+            db.rows("COMMIT")
+        except BaseException as failure:
+            raise self._abandon(failure) from None
+        db.unlock()
+        for stage in self.rings:
+            db.bells[stage].ring()
+        if self.ended:
+            db.endings.announce(self.ended)
+        if litter:
+            db.spool.remove(litter)
+
+    def _abandon(self, error: BaseException) -> BaseException:
+        db = self.db
+        explained = db.explain(error)
+        try:
+            if db.connection.in_transaction:
+                db.rows("ROLLBACK")
+        finally:
+            db.unlock()
+        if self._draft is not None:
+            db.spool.discard(self._draft)  # One that was published already is left for the search for litter.
+        return explained

@@ -1,0 +1,24 @@
+"""A job's public id is 128 random bits and then its row number, in hex: one finds it, the other proves the claim."""
+
+from array import array
+from collections.abc import Iterable
+
+import apsw
+
+TOKEN_LENGTH = 32
+_LENGTH = TOKEN_LENGTH + 12
+
+
+def public_id(token: str, number: int) -> str:
+    return f"{token}{number:012x}"
+
+
+def number_of(id: str) -> int:
+    """0, which no job has, for text that is no id."""
+    digits = id[TOKEN_LENGTH:]
+    return int(digits, 16) if len(id) == _LENGTH and id.isascii() and not digits.strip("0123456789abcdef") else 0
+
+
+def bound(numbers: Iterable[int]) -> object:
+    """Row numbers as the argument of `carray`. There must be at least one."""
+    return apsw.carray(array("q", numbers), flags=apsw.SQLITE_CARRAY_INT64)

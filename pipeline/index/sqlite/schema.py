@@ -1,0 +1,128 @@
+"""The stored format, and the way from each version of it to the next."""
+
+import time
+from pathlib import Path
+
+import apsw
+
+from pipeline.core.errors import SetupError
+from pipeline.index.contract import Damaged
+
+APPLICATION_ID = 0x50504C4E
+_SAFE_SQLITE = (3, 51, 3)  # Earlier ones can lose commits when processes write and checkpoint together.
+_CHECK_SECONDS = 0.5
+
+_FORMAT_1 = """
+-- One row, in msgpack: see ledger.py.
+CREATE TABLE ledger (id INTEGER PRIMARY KEY CHECK (id = 0), content BLOB NOT NULL);
+
+-- Each list of stage names that jobs were accepted for, in JSON.
+CREATE TABLE chains (id INTEGER PRIMARY KEY, stages TEXT NOT NULL);
+
+-- A job's records have the ids from `id` to `id + total - 1`, so they need no index to be found. Its public id is
+-- `token` followed by `id`, so that needs none either. Ids come from the ledger and are never used again.
+CREATE TABLE jobs (
+    id INTEGER PRIMARY KEY,
+    token TEXT NOT NULL,
+    chain INTEGER NOT NULL,
+    total INTEGER NOT NULL,
+    open INTEGER NOT NULL,       -- records that have not ended
+    state INTEGER NOT NULL,      -- the greatest state of its records
+    brief INTEGER NOT NULL,
+    phase INTEGER NOT NULL,      -- 0 open, 1 ended and kept briefly, 2 ended
+    due REAL NOT NULL,           -- on the index's clock: the deadline while open, and then when it ended
+    opened REAL NOT NULL,        -- on the index's clock: when it was submitted or last retried
+    queue_timeout REAL NOT NULL,
+    created_at REAL NOT NULL,
+    finished_at REAL,
+    key TEXT,
+    fingerprint BLOB
+);
+CREATE INDEX jobs_due ON jobs (phase, due);
+CREATE UNIQUE INDEX jobs_key ON jobs (key) WHERE key IS NOT NULL;
+CREATE INDEX jobs_unsuccessful ON jobs (state) WHERE state > 1;
+
+CREATE TABLE records (
+    id INTEGER PRIMARY KEY,
+    job INTEGER NOT NULL,
+    stage INTEGER NOT NULL,      -- the sequence number of the stage where it is, or where it ended
+    state INTEGER NOT NULL DEFAULT 0,
+    priority INTEGER NOT NULL,
+    deadline REAL NOT NULL,
+    since REAL NOT NULL,         -- when it came to this stage
+    alone INTEGER NOT NULL DEFAULT 0,
+    attempts INTEGER NOT NULL DEFAULT 0,
+    deaths INTEGER NOT NULL DEFAULT 0,
+    size INTEGER NOT NULL,
+    trail BLOB NOT NULL DEFAULT x'',
+    failure BLOB,
+    file TEXT,
+    value BLOB NOT NULL          -- the stage's input, or the final output; with `file`, its place in that file
+);
+CREATE INDEX records_queue ON records (stage, priority DESC, id, size, alone) WHERE state = 0;
+CREATE INDEX records_file ON records (file) WHERE file IS NOT NULL;
+
+CREATE TABLE workers (name TEXT PRIMARY KEY, account BLOB NOT NULL) WITHOUT ROWID;
+
+-- A claim lists its records' ids, so that taking a batch writes one row and none of the values again.
+CREATE TABLE claims (
+    worker TEXT NOT NULL,
+    number INTEGER NOT NULL,
+    stage INTEGER NOT NULL,
+    taken INTEGER NOT NULL,      -- how many it began with: a cancel takes ids out, but the worker still runs them
+    records BLOB NOT NULL,
+    PRIMARY KEY (worker, number)
+) WITHOUT ROWID;
+
+CREATE TABLE examples (stage INTEGER PRIMARY KEY, content BLOB NOT NULL);
+"""
+
+MIGRATIONS = (_FORMAT_1,)
+"""Entry n turns format n into format n + 1; format 0 is an empty file. Released entries never change."""
+
+
+def damaged(path: Path, cause: object) -> Damaged:
+    return Damaged(
+        f"{path} is damaged ({cause}), and nothing was deleted. Restore the state folder from a backup, or move it "
+        "aside to start empty; `sqlite3 index.db .recover` can rescue jobs from it."
+    )
+
+
+def require_safe_sqlite() -> None:
+    version = apsw.sqlite_lib_version()
+    if tuple(map(int, version.split("."))) < _SAFE_SQLITE:
+        raise SetupError(f"apsw carries SQLite {version}, which can lose commits; run `pip install --upgrade apsw`.")
+
+
+def migrate(connection: apsw.Connection, path: Path) -> None:
+    """Brings the file to the present format. The caller holds the write lock."""
+    version = connection.pragma("user_version")
+    is_new = version == 0 and not connection.execute("SELECT 1 FROM sqlite_schema").fetchall()
+    if not is_new and connection.pragma("application_id") != APPLICATION_ID:
+        raise damaged(path, "it is some other program's database")
+    if version > len(MIGRATIONS):
+        raise SetupError(
+            f"{path} is in format {version}, and this predictor-pipeline reads up to format {len(MIGRATIONS)}. "
+            "Upgrade predictor-pipeline, or set `state` to another folder. Nothing was changed."
+        )
+    if connection.pragma("journal_mode", "wal") != "wal":
+        raise SetupError(f"{path} cannot be put in WAL mode; set `state` to a folder on a local disk.")
+    for reached, script in enumerate(MIGRATIONS[version:], version + 1):
+        with connection:
+            connection.execute(script)
+            connection.pragma("application_id", APPLICATION_ID)
+            connection.pragma("user_version", reached)
+
+
+def check(connection: apsw.Connection, path: Path) -> None:
+    """Looks for damage for as long as a start can afford. Damage beyond that stops the server when it is met."""
+    until = time.monotonic() + _CHECK_SECONDS
+    connection.set_progress_handler(lambda: time.monotonic() > until, 1000)
+    try:
+        verdict = connection.execute("PRAGMA quick_check(1)").get
+    except apsw.InterruptError:
+        return
+    finally:
+        connection.set_progress_handler(None)
+    if verdict != "ok":
+        raise damaged(path, " ".join(verdict.split()))

@@ -1,0 +1,169 @@
+"""The operations that only read. None of them waits for a writer."""
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import msgspec
+
+from pipeline.core.jobs import ENDINGS, Job, Page, Result, Status
+from pipeline.core.records import Worker
+from pipeline.core.states import Failure, State
+from pipeline.core.tally import Snapshot, StageNow
+from pipeline.index.spool import SpooledValue
+from pipeline.index.sqlite import claims
+from pipeline.index.sqlite.database import Database, Reading
+from pipeline.index.sqlite.ids import bound, number_of, public_id
+from pipeline.index.sqlite.queue import read_workers
+
+_JOB = "j.id, j.token, j.chain, j.total, j.open, j.state, j.created_at, j.finished_at"
+_BY_NUMBER = "carray(?) c CROSS JOIN jobs j ON j.id = c.value"
+_RESULTS = f"""
+SELECT r.job, r.stage, r.size, r.trail, r.failure, r.file, iif(r.state = 1, r.value, NULL)
+FROM {_BY_NUMBER} CROSS JOIN records r ON r.id >= j.id AND r.id < j.id + j.total
+"""
+_LANE = "FROM records INDEXED BY records_queue WHERE state = 0 AND stage = ?1 AND priority = ?2"
+_COUNTED_EXACTLY = 64
+_AHEAD = f"""
+SELECT (SELECT count(*) FROM (SELECT 1 {_LANE} AND id < ?3 LIMIT ?4)),
+    (SELECT min(id) {_LANE}), (SELECT max(id) {_LANE})
+"""
+_HELD_AHEAD = """
+SELECT count(*) FROM carray(?) c CROSS JOIN records r ON r.id = c.value WHERE (-priority, r.id) < (?, ?)
+"""
+
+
+class SqliteViews:
+    def __init__(self, db: Database) -> None:
+        self._db = db
+        self._chains: dict[int, list[str]] = {}
+
+    def read(self, ids: Collection[str]) -> list[Job]:
+        if not ids:
+            return []
+        wanted = set(ids)
+        with Reading(self._db) as db:
+            rows = db.rows(f"SELECT {_JOB} FROM {_BY_NUMBER}", (bound(set(map(number_of, wanted))),))
+            jobs = self._jobs(rows, self._results([row[0] for row in rows if not row[4]]))
+        return [job for job in jobs if job.id in wanted]
+
+    def ended(self, ids: Collection[str]) -> list[str]:
+        if not ids:
+            return []
+        with Reading(self._db) as db:
+            rows = db.rows(f"SELECT j.token, j.id FROM {_BY_NUMBER} WHERE open", (bound(map(number_of, ids)),))
+        open = {public_id(*row) for row in rows}
+        return [id for id in ids if id not in open]
+
+    def page(self, status: Status | None, start: int | None, limit: int) -> Page:
+        jobs: list[Job] = []
+        with Reading(self._db) as db:
+            below = (1 << 62) if start is None else start + 1
+            numbers = _numbers(db, status, below, limit + 1)
+            for at in range(0, len(numbers), limit + 1):
+                rows = db.rows(f"SELECT {_JOB} FROM {_BY_NUMBER}", (bound(numbers[at : at + limit + 1]),))
+                jobs += [job for job in self._jobs(rows, {}) if status in (None, job.status)]
+                if len(jobs) > limit:
+                    return Page(jobs[:limit], number_of(jobs[limit].id))
+        return Page(jobs, None)
+
+    def endings_bell(self) -> int:
+        return self._db.endings.descriptor
+
+    def endings(self) -> list[str]:
+        return self._db.endings.answer().decode().split()
+
+    def workers(self) -> list[Worker]:
+        with Reading(self._db) as db:
+            return read_workers(db)
+
+    def snapshot(self) -> Snapshot:
+        with Reading(self._db) as db:
+            ledger, workers = db.ledger(), read_workers(db)
+            now, busy, stages = db.now(ledger), claims.holders(db), []
+            for stage, (tally, load) in enumerate(zip(ledger.tally.stages, ledger.loads, strict=True)):
+                held = claims.held(db, stage)
+                own = [worker for worker in workers if worker.stage == stage]
+                oldest = max(0.0, now - min(_first_arrivals(db, stage, held), default=now))
+                stages.append(StageNow(tally, load.records - len(held), len(held), oldest, own, busy))
+        return Snapshot(ledger.tally, stages)
+
+    def _results(self, numbers: Sequence[int]) -> dict[int, list[Result]]:
+        results: dict[int, list[Result]] = {number: [] for number in numbers}
+        if numbers:
+            for job, stage, size, trail, failure, file, outcome in self._db.rows(_RESULTS, (bound(numbers),)):
+                if failure is not None:
+                    outcome = msgspec.msgpack.decode(failure, type=Failure)
+                elif file is not None:
+                    outcome = SpooledValue(self._db.spool, file, outcome)
+                results[job].append(Result(stage, size, trail, outcome))
+        return results
+
+    def _jobs(self, rows: Sequence[Any], results: dict[int, list[Result]]) -> list[Job]:
+        jobs = []
+        line = None
+        for number, token, chain, total, open, state, created_at, finished_at in rows:
+            id, stages = public_id(token, number), self._chains.get(chain) or self._chain(chain)
+            if not open:
+                own = results.get(number, ())
+                jobs.append(Job(id, ENDINGS[state], total, total, created_at, finished_at, stages, own))
+                continue
+            line = line or _Line(self._db)
+            position = line.position(number, total) if open == total else None
+            status: Status = "running" if position is None else "queued"
+            jobs.append(Job(id, status, total, total - open, created_at, None, stages, (), position))
+        return jobs
+
+    def _chain(self, chain: int) -> list[str]:
+        [(stages,)] = self._db.rows("SELECT stages FROM chains WHERE id = ?", (chain,))
+        return self._chains.setdefault(chain, msgspec.json.decode(stages))
+
+
+class _Line:
+    """The queue before the first stage."""
+
+    def __init__(self, db: Database) -> None:
+        self._db = db
+        self._lanes = db.ledger().lanes
+        self._held = claims.held(db, 0)
+
+    def position(self, number: int, total: int) -> int | None:
+        """How many waiting inputs go before a job, or None if it has begun. The cost does not grow with the queue."""
+        db, held = self._db, self._held
+        # A batch always takes the oldest record, so a large job that has begun shows it near its start.
+        sql = "SELECT priority, max(stage) FROM records WHERE id >= ? AND id < ?"
+        [(priority, furthest)] = db.rows(sql, (number, number + min(total, _COUNTED_EXACTLY)))
+        if furthest or any(number <= id < number + total for id in held):
+            return None
+        most = _COUNTED_EXACTLY + len(held)
+        [(ahead, first, last)] = db.rows(_AHEAD, (0, priority, number, most))
+        if ahead == most:
+            ahead = max(ahead, round((self._lanes[priority] - 1) * (number - first) / (last - first)))
+        ahead += sum(count for lane, count in self._lanes.items() if lane > priority)
+        if held:
+            ahead -= db.rows(_HELD_AHEAD, (bound(held), -priority, number))[0][0]
+        return int(ahead)
+
+
+def _numbers(db: Database, status: Status | None, below: int, limit: int) -> list[int]:
+    """Row numbers, highest first, among which are at least the next `limit` jobs with that status."""
+    if status in ("queued", "running"):
+        source, limit = "INDEXED BY jobs_due WHERE phase = 0", -1
+    elif status is None:
+        source = "WHERE true"
+    else:
+        state = State[status.upper()]
+        source = f"WHERE state = {state:d} AND open = 0 {'AND state > 1' if state > State.SUCCEEDED else ''}"
+    return [
+        id for (id,) in db.rows(f"SELECT id FROM jobs {source} AND id < ? ORDER BY id DESC LIMIT ?", (below, limit))
+    ]
+
+
+def _first_arrivals(db: Database, stage: int, held: set[int]) -> list[float]:
+    """For each priority, when its first waiting record came to the stage."""
+    arrivals = []
+    below = "SELECT max(priority) FROM records INDEXED BY records_queue WHERE state = 0 AND stage = ? AND priority < ?"
+    priority = 1 << 62
+    while (priority := db.rows(below, (stage, priority))[0][0]) is not None:
+        rows = db.rows(f"SELECT id, since {_LANE} ORDER BY id LIMIT ?3", (stage, priority, len(held) + 1))
+        arrivals += [since for id, since in rows if id not in held]
+    return arrivals
