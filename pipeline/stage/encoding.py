@@ -1,0 +1,103 @@
+"""A predictor's values, to and from their encoded form."""
+
+import copyreg
+import io
+import pickle
+import sys
+from collections import ChainMap
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import msgspec
+
+from pipeline.core.values import INLINE, JSON, MSGPACK, Encoded, Pieces, Stored, decode_portable, tagged
+
+_PICKLE = 0x80
+_PLAIN = frozenset({str, int, float, bool, bytes, type(None)})
+_HEADROOM = b"\x91" * 64  # Lists within lists: the HTTP process writes an output from deeper in its stack.
+
+
+def decode(stored: Stored | Pieces) -> Any:
+    """Each call makes a value of its own, so a predictor that changes its input spoils nothing."""
+    if isinstance(stored, bytes):
+        return pickle.loads(stored) if stored[0] == _PICKLE else decode_portable(stored)
+    pieces: Pieces = [memoryview(bytearray(piece)) for piece in stored] if isinstance(stored, list) else stored.load()
+    return pickle.loads(pieces[0], buffers=pieces[1:]) if pieces[0][0] == _PICKLE else decode_portable(pieces)
+
+
+def for_next_stage(value: object) -> Encoded:
+    """Large buffers are not copied: the result points into them until it is written."""
+    if type(value) in _PLAIN:
+        return pickle.dumps(value, 5)
+    large: Pieces = []
+
+    def stays_inside(buffer: pickle.PickleBuffer) -> bool:
+        raw = buffer.raw()
+        if len(raw) >= INLINE:
+            large.append(raw)
+        return len(raw) < INLINE
+
+    stream = io.BytesIO()
+    pickler = pickle.Pickler(stream, 5, buffer_callback=stays_inside)
+    pickler.dispatch_table = _reducers()
+    pickler.dump(value)
+    return [stream.getvalue(), *large] if large else stream.getvalue()
+
+
+def for_caller(value: object) -> Encoded:
+    """Raises unless a caller can have the value as JSON too."""
+    try:
+        body = msgspec.msgpack.encode(value, enc_hook=_plain_form)
+    except OverflowError:
+        body = msgspec.json.encode(value, enc_hook=_plain_form)
+        msgspec.json.decode(body)
+        return tagged(JSON, body)
+    if type(value) not in _PLAIN and not _is_numeric_array(value):
+        msgspec.json.encode(msgspec.msgpack.decode(_HEADROOM + body))
+    return tagged(MSGPACK, body)
+
+
+def _is_numeric_array(value: object) -> bool:
+    return getattr(getattr(value, "dtype", None), "kind", None) in ("f", "i", "u", "b")
+
+
+def _plain_form(value: Any) -> Any:
+    if hasattr(value, "tolist"):  # Arrays, tensors and their scalars.
+        return value.tolist()
+    if hasattr(value, "model_dump"):  # pydantic
+        return value.model_dump()
+    for plain in (float, int):
+        if isinstance(value, plain):
+            return plain(value)
+    if isinstance(value, str):
+        return "".join(value)
+    if isinstance(value, Mapping):
+        return dict(value)
+    raise TypeError(f"a value of type {type(value).__qualname__} has no JSON form")
+
+
+def _reducers() -> Mapping[type, Callable[[Any], Any]]:
+    """numpy and torch are recognised if the predictor has imported them."""
+    own: dict[type, Callable[[Any], Any]] = {}
+    if array := getattr(sys.modules.get("numpy"), "ndarray", None):
+        own[array] = _reduce_array
+    if tensor := getattr(sys.modules.get("torch"), "Tensor", None):
+        own[tensor] = _reduce_tensor
+    return ChainMap(own, copyreg.dispatch_table)
+
+
+def _reduce_array(array: Any) -> Any:
+    # A pickle remembers that an array was read-only, and the next stage expects to write.
+    return (array if array.flags.writeable else array.copy()).__reduce_ex__(5)
+
+
+def _reduce_tensor(tensor: Any) -> Any:
+    # torch pickles a view's whole storage, so each row of a batch would carry all the others.
+    try:
+        return _tensor_from, (tensor.numpy(),)
+    except (TypeError, RuntimeError):  # On a device, of a type that numpy lacks, or with a gradient.
+        return tensor.detach().clone().requires_grad_(tensor.requires_grad).__reduce_ex__(5)
+
+
+def _tensor_from(array: Any) -> Any:
+    return __import__("torch").from_numpy(array)

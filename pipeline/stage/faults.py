@@ -1,0 +1,62 @@
+"""What a predictor's exception means, and how to tell of it."""
+
+import errno
+import gc
+import os
+import sys
+import traceback
+
+_LONGEST_MESSAGE = 2000
+_LONGEST_TRACEBACK = 20_000
+_MEMORY_WORDS = (
+    "out of memory",
+    "failed to allocate memory",
+    "can't allocate memory",
+    "alloc_failed",
+    "bad_alloc",
+    "oom when allocating",
+)
+
+
+def describe(error: BaseException) -> str:
+    try:
+        text = str(error)
+    except Exception:
+        text = "(its message could not be read)"
+    name = type(error).__name__
+    return _printable(f"{name}: {text}" if text else name)[:_LONGEST_MESSAGE]
+
+
+def own_traceback(error: BaseException) -> str:
+    """The traceback from the first frame of the user's code."""
+    ours = (os.path.dirname(os.path.dirname(__file__)) + os.sep, "<frozen importlib")
+    trace = error.__traceback__
+    while trace is not None and trace.tb_frame.f_code.co_filename.startswith(ours):
+        trace = trace.tb_next
+    try:
+        return _printable("".join(traceback.format_exception(type(error), error, trace)))[-_LONGEST_TRACEBACK:].rstrip()
+    except Exception:
+        return describe(error)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
+        return True
+    if isinstance(error, OSError):
+        return error.errno == errno.ENOMEM
+    # These kinds are about the input, and their messages often quote it.
+    if isinstance(error, ValueError | TypeError | LookupError | AssertionError):
+        return False
+    return any(words in describe(error).lower() for words in _MEMORY_WORDS)
+
+
+def release_memory() -> None:
+    """Call it outside the `except` block, where the traceback no longer keeps the tensors."""
+    gc.collect()
+    torch = sys.modules.get("torch")
+    if torch is not None and torch.cuda.is_initialized():
+        torch.cuda.empty_cache()
+
+
+def _printable(text: str) -> str:
+    return text.encode(errors="backslashreplace").decode()
