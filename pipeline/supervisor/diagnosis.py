@@ -1,0 +1,70 @@
+"""Whether a child is stuck, and why one ended."""
+
+import contextlib
+import signal
+from pathlib import Path
+
+import psutil
+
+from pipeline.core.link import OUT_OF_MEMORY_EXIT, Order, Pulse
+from pipeline.core.states import Cause, Loss
+from pipeline.supervisor.child import Child
+
+_SILENT_SECONDS = 20.0
+_FROZEN_SECONDS = 10.0
+_LINGER_SECONDS = 3.0
+
+
+class Diagnosis:
+    def __init__(self, child: Child, timeout: float) -> None:
+        self._child = child
+        self._timeout = timeout
+        self._frozen_at: float | None = None
+        self._oom_kills = _oom_kills()
+
+    def stuck(self, now: float, *, ready: bool, awake_since: float, writable_since: float) -> Loss | None:
+        """Time counts against a child only while the supervisor ran, and its silence only while the index was free."""
+        cells = self._child.pulse.cells
+        began, beat = cells[Pulse.CALL_BEGAN], max(cells[Pulse.BEAT], awake_since)
+        if now - beat > min(2.0, self._timeout) and self._is_frozen():
+            self._frozen_at = self._frozen_at or now
+            return Loss(Cause.SILENT, "was frozen") if now - self._frozen_at > _FROZEN_SECONDS else None
+        self._frozen_at = None
+        if not ready:
+            return None
+        if began:
+            if now - max(began, awake_since) > self._timeout:
+                return Loss(Cause.TIMEOUT, f"was killed, because a call ran past the timeout of {self._timeout:g} s")
+            return None
+        if self._child.pulse.order == Order.STOP and now - max(beat, writable_since) > _LINGER_SECONDS:
+            return Loss(Cause.STOPPED)
+        # The second bound is for a child that is itself what keeps the index locked.
+        if now - max(beat, writable_since) > _SILENT_SECONDS or now - beat > _SILENT_SECONDS + self._timeout:
+            return Loss(Cause.SILENT, "stopped answering")
+        return None
+
+    def ending(self, status: int, reason: str | None) -> Loss:
+        """`reason` is what the child said as it quit."""
+        pulse = self._child.pulse
+        if pulse.order == Order.STOP and not pulse.cells[Pulse.CALL_BEGAN] and reason is None:
+            return Loss(Cause.STOPPED, "was stopped")
+        if status == OUT_OF_MEMORY_EXIT:
+            return Loss(Cause.OUT_OF_MEMORY, f"{reason or 'ran out of memory'} (exit status {status})")
+        if status == -signal.SIGKILL and _oom_kills() > self._oom_kills:
+            return Loss(Cause.OUT_OF_MEMORY, "was killed by the system for lack of memory")
+        if status < 0:
+            return Loss(Cause.CRASHED, f"was ended by signal {-status} ({signal.strsignal(-status)})")
+        return Loss(Cause.CRASHED, reason or f"exited with status {status}")
+
+    def _is_frozen(self) -> bool:
+        with contextlib.suppress(psutil.Error):
+            return psutil.Process(self._child.process.pid).status() == psutil.STATUS_STOPPED
+        return False
+
+
+def _oom_kills() -> int:
+    """Linux's count of the processes that it has killed for memory: in this container if it says, else anywhere."""
+    for path in ("/sys/fs/cgroup/memory.events", "/proc/vmstat"):
+        with contextlib.suppress(OSError, KeyError):
+            return int(dict(line.split() for line in Path(path).read_text().splitlines())["oom_kill"])
+    return 0

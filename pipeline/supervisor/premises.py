@@ -1,0 +1,94 @@
+"""What a server must have to itself before any model loads: the state folder and the port."""
+
+import contextlib
+import fcntl
+import os
+import resource
+import socket
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+from pipeline.core.errors import SetupError
+
+_LOCK = "server.lock"
+_NETWORK_FILE_SYSTEMS = ("nfs", "cifs", "smb", "afpfs", "9p", "ceph", "lustre", "gpfs", "fuse.sshfs", "fuse.gluster")
+_PATIENCE = 0.5  # The children of a server that was just killed take a moment to follow it.
+
+
+@contextlib.contextmanager
+def hold_state(state: Path) -> Iterator[None]:
+    try:
+        _make_private(state)
+        lock = os.open(state / _LOCK, os.O_RDWR | os.O_CREAT, 0o600)
+    except OSError as error:
+        raise SetupError(
+            f"cannot use {state} for the state ({error.strerror}); set `state` to another folder."
+        ) from None
+    try:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            pid = os.read(lock, 32).decode(errors="replace").strip()
+            raise SetupError(
+                f"{state} is in use by another server (pid {pid}); stop it, or set another `state`."
+            ) from None
+        with contextlib.suppress(OSError):  # On a full disk the server must still start, to sweep.
+            os.pwrite(lock, f"{os.getpid():<12}".encode(), 0)
+            (state / ".gitignore").write_text("*\n")
+        yield
+    finally:
+        os.close(lock)
+
+
+def _make_private(state: Path) -> None:
+    state.mkdir(0o700, parents=True, exist_ok=True)
+    names = {name for name in os.listdir(state) if name != "lost+found" and not name.startswith(".")}
+    if names and not names & {_LOCK, "index.db"}:
+        raise SetupError(f"{state} holds other files, such as {min(names)}; set `state` to a folder of its own.")
+    with contextlib.suppress(PermissionError):  # A mounted volume may be another's. The files in it are private too.
+        state.chmod(0o700)
+
+
+def network_file_system(state: Path) -> str | None:
+    path = state.resolve()
+    mounts = [mount for mount in psutil.disk_partitions(all=True) if path.is_relative_to(mount.mountpoint)]
+    kind = max(mounts, key=lambda mount: len(mount.mountpoint)).fstype if mounts else ""
+    return kind if kind.startswith(_NETWORK_FILE_SYSTEMS) else None
+
+
+def listen(host: str, port: int) -> socket.socket:
+    until = time.monotonic() + _PATIENCE
+    while True:
+        try:
+            return _bind(host, port)
+        except OSError as error:
+            if time.monotonic() > until:
+                raise SetupError(
+                    f"cannot listen on {host}:{port} ({error.strerror}); set another --host or --port."
+                ) from None
+            time.sleep(0.05)
+
+
+def _bind(host: str, port: int) -> socket.socket:
+    # Only a socket made with IPPROTO_TCP is sure to have TCP_NODELAY set on its connections.
+    family, kind, protocol, _, address = min(socket.getaddrinfo(host, port, 0, socket.SOCK_STREAM, socket.IPPROTO_TCP))
+    with contextlib.ExitStack() as on_failure:
+        listener = on_failure.enter_context(socket.socket(family, kind, protocol))
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind(address)
+        listener.listen(4096)
+        on_failure.pop_all()
+    return listener
+
+
+def allow_many_descriptors() -> None:
+    """Each waiting caller takes one, and the usual soft limit is 1,024 or less."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    for wanted in (65_536, 10_240):  # macOS refuses more than the second.
+        with contextlib.suppress(ValueError, OSError):
+            most = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
+            resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, most), hard))
+            return

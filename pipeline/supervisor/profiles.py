@@ -1,0 +1,59 @@
+"""What each stage has learnt, kept for the same code on the same hardware. It is safe to lose."""
+
+import contextlib
+import hashlib
+import json
+import logging
+import sqlite3
+from collections.abc import Iterator
+from pathlib import Path
+
+from sqlitedict import SqliteDict
+
+from pipeline.core.folder import Folder
+
+_ERRORS = (sqlite3.Error, OSError, RuntimeError, ValueError)
+
+
+class Profiles:
+    """Only the holder of the state folder's lock may save."""
+
+    def __init__(self, state: Path, folder: Folder, hardware: str) -> None:
+        self._path = state / "profiles.db"
+        digest = hashlib.sha256(hardware.encode())
+        for file in sorted(Path(folder.code).glob("*.py")):
+            with contextlib.suppress(OSError):
+                digest.update(file.read_bytes())
+        self._setting = digest.hexdigest()[:24]
+        logging.getLogger("sqlitedict").setLevel(logging.CRITICAL)
+
+    def load(self) -> dict[str, str]:
+        """Each stage's profile in JSON."""
+        with contextlib.suppress(*_ERRORS), self._open("r") as stored:
+            keys = {key.partition(":")[0]: key for key in stored if key.endswith(self._setting)}
+            return {stage: json.dumps(stored[key]) for stage, key in keys.items()}
+        return {}
+
+    def save(self, stage: str, profile: str) -> None:
+        try:
+            with self._open("c") as stored:
+                for outdated in [key for key in stored if not key.endswith(self._setting)]:
+                    del stored[outdated]
+                stored[f"{stage}:{self._setting}"] = json.loads(profile)
+        except _ERRORS:
+            self._path.unlink(missing_ok=True)
+
+    @contextlib.contextmanager
+    def _open(self, flag: str) -> Iterator[SqliteDict]:
+        # sqlitedict hangs if its own thread fails, as it does on a damaged file: so look first.
+        with contextlib.closing(
+            sqlite3.connect(f"{self._path.as_uri()}?mode={'ro' if flag == 'r' else 'rwc'}", uri=True)
+        ) as file:
+            if file.execute("PRAGMA quick_check").fetchone() != ("ok",):
+                raise sqlite3.DatabaseError
+        # Each statement commits itself, because an explicit commit that fails hangs its caller too.
+        stored = SqliteDict(str(self._path), "profiles", flag, autocommit=True, encode=json.dumps, decode=json.loads)
+        try:
+            yield stored
+        finally:
+            stored.close(force=True)
