@@ -1,0 +1,82 @@
+"""The ASGI application: every request passes one gate, and every refusal leaves as a problem document."""
+
+import errno
+import sys
+import traceback
+
+from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import ClientDisconnect
+from starlette.routing import Router
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from pipeline.http.access import Access
+from pipeline.http.jobs import JobRoutes
+from pipeline.http.metrics import MetricsRoutes
+from pipeline.http.openapi import OpenApiRoutes
+from pipeline.http.parameters import quoted
+from pipeline.http.problems import Problem
+from pipeline.http.service import Service
+from pipeline.http.status import StatusRoutes
+from pipeline.http.submitting import Submitting
+from pipeline.index.contract import Conflict, DiskFull
+
+_NO_KEY = ("/health/live", "/health/ready")
+
+
+def build_app(service: Service) -> ASGIApp:
+    gate, origins = Gate(service).serve, service.config.cors_origins
+    if not origins:
+        return gate
+    shown = ["Location", "Retry-After"]
+    with_cors = CORSMiddleware(gate, origins, allow_methods=["*"], allow_headers=["*"], expose_headers=shown)
+
+    async def app(scope: Scope, receive: Receive, send: Send) -> None:
+        origin = dict(scope["headers"]).get(b"origin", b"").decode("latin-1")
+        await (with_cors if origin and with_cors.is_allowed_origin(origin) else gate)(scope, receive, send)
+
+    return app
+
+
+class Gate:
+    def __init__(self, service: Service) -> None:
+        self._prefix = service.config.root_path
+        self._access = Access(service.config)
+        submitting = Submitting(service)
+        self._submissions = {"/predict": submitting.predict, "/jobs": submitting.jobs}
+        groups = (JobRoutes(service), StatusRoutes(service), MetricsRoutes(service), OpenApiRoutes(service.config))
+        self._router = Router([route for group in groups for route in group.routes], redirect_slashes=False)
+
+    async def serve(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            headers, path = dict(scope["headers"]), scope["path"]
+            if self._prefix and path.startswith(self._prefix + "/"):  # Some proxies strip it, and some do not.
+                path = scope["path"] = path.removeprefix(self._prefix)
+            self._access.check_place(headers)
+            if path not in _NO_KEY:
+                self._access.check_key(headers)
+            if scope["method"] == "POST" and (submit := self._submissions.get(path)):
+                await submit(scope, headers, receive, send)
+            else:
+                scope["app"] = self  # With this, the router raises for 404 and 405 instead of answering in plain text.
+                await self._router(scope, receive, send)
+        except ClientDisconnect:
+            pass
+        except Exception as error:
+            await self._as_problem(error, scope).response()(scope, receive, send)
+
+    def _as_problem(self, error: Exception, scope: Scope) -> Problem:
+        if isinstance(error, Problem):
+            return error
+        if isinstance(error, HTTPException):
+            allowed = [(error.headers or {}).get("Allow"), "POST" if scope["path"] in self._submissions else None]
+            if methods := ", ".join(filter(None, allowed)):
+                return Problem(405, f"{quoted(scope['path'])} takes only {methods}.", {"Allow": methods})
+            return Problem(404, f"There is no route {quoted(scope['path'])}; {self._prefix}/openapi.json lists them.")
+        if isinstance(error, Conflict):
+            return Problem(409, f"It cannot be retried: {error}.")
+        if isinstance(error, DiskFull) or getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
+            detail = "The disk of the state folder is nearly full. Accepted jobs are safe; try again later."
+            return Problem(507, detail, {"Retry-After": "10"})
+        traceback.print_exception(error, file=sys.stderr)
+        return Problem(500, "The server failed to handle the request; its log says why.")

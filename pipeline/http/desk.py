@@ -1,0 +1,110 @@
+"""Commits all the submissions of one turn of the event loop together."""
+
+import asyncio
+import math
+from collections.abc import Sequence
+from typing import TypeAlias
+
+from pipeline.core.config import Config
+from pipeline.core.jobs import Admission, KeyReused, NewJob, QueueFull
+from pipeline.http.aside import Aside
+from pipeline.http.problems import Problem
+from pipeline.http.watcher import Waiter, Watcher
+from pipeline.index.contract import Busy, Jobs
+
+_LONGEST_RETRY_AFTER = 60
+_SMALL_BYTES = 256_000
+_SMALL_INPUTS = 500
+_TRIES = 8
+
+_Group: TypeAlias = Sequence[tuple[NewJob, Waiter]]
+
+
+class Desk:
+    def __init__(self, config: Config, jobs: Jobs, writes: Aside, watcher: Watcher) -> None:
+        self._jobs = jobs
+        self._writes = writes
+        self._syncs = config.durability == "power"
+        self._watcher = watcher
+        self._limits = config.limits
+        self._pending: list[tuple[NewJob, Waiter]] = []
+        self._aside: set[asyncio.Task[None]] = set()
+        self._group_aside: asyncio.Task[None] | None = None
+
+    @property
+    def is_idle(self) -> bool:
+        return not (self._pending or self._aside)
+
+    def submit(self, job: NewJob, size: int, waiter: Waiter) -> None:
+        """The waiter gets the job, or the reason why it was refused."""
+        if size > _SMALL_BYTES or len(job.inputs) > _SMALL_INPUTS:
+            # By itself, so that small jobs neither wait for its file nor share its lack of room.
+            self._commit_aside([(job, waiter)])
+            return
+        self._pending.append((job, waiter))
+        if len(self._pending) == 1:
+            self._watcher.loop.call_soon(self._commit, 1)
+
+    def _commit(self, tries: int) -> None:
+        """Tries on the loop first: a thread holds the index's lock each time that it waits for the interpreter's.
+
+        Until the group can be committed, the loop goes on reading requests, and they join it.
+        """
+        group, loop = self._pending, self._watcher.loop
+        if self._syncs or tries > _TRIES:
+            if self._group_aside is None or self._group_aside.done():
+                self._group_aside, self._pending = self._commit_aside(group), []
+            else:
+                self._group_aside.add_done_callback(lambda _: self._commit(1))
+            return
+        try:
+            admissions = self._jobs.submit([job for job, _ in group])
+        except Busy:
+            loop.call_later(0.001 if tries > _TRIES // 2 else 0, self._commit, tries + 1)
+            return
+        except Exception as error:
+            _refuse(group, error)
+        else:
+            self._hand_over(group, admissions, may_have_ended=any(job.key for job, _ in group))
+        self._pending = []
+
+    def _commit_aside(self, group: _Group) -> asyncio.Task[None]:
+        async def commit() -> None:
+            try:
+                admissions = await self._writes.do(lambda jobs: jobs.submit([job for job, _ in group]))
+            except Exception as error:
+                _refuse(group, error)
+            else:
+                self._hand_over(group, admissions, may_have_ended=True)
+
+        task = self._watcher.loop.create_task(commit())
+        self._aside.add(task)
+        task.add_done_callback(self._aside.discard)
+        return task
+
+    def _hand_over(self, group: _Group, admissions: Sequence[Admission], *, may_have_ended: bool) -> None:
+        admitted = []
+        for (_, waiter), admission in zip(group, admissions, strict=True):
+            if isinstance(admission, str):
+                admitted.append((admission, waiter))
+            elif not waiter.answer.done():
+                waiter.answer.set_exception(self._problem(admission))
+        try:
+            self._watcher.add(admitted, may_have_ended=may_have_ended)
+        except Exception as error:
+            _refuse(group, error)
+
+    def _problem(self, refusal: QueueFull | KeyReused) -> Problem:
+        if isinstance(refusal, KeyReused):
+            return Problem(
+                422, "This Idempotency-Key belongs to a job with other content; use a new key for a new job."
+            )
+        seconds = min(_LONGEST_RETRY_AFTER, max(1, math.ceil(refusal.retry_after)))
+        detail = f"The queue is full: limits.queued allows {self._limits.queued} unfinished inputs. Try again later."
+        return Problem(429, detail, {"Retry-After": str(seconds)})
+
+
+def _refuse(group: _Group, error: Exception) -> None:
+    for _, waiter in group:
+        if not waiter.answer.done():
+            waiter.answer.set_exception(error)

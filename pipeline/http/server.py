@@ -1,0 +1,71 @@
+"""uvicorn, under the supervisor's orders."""
+
+import contextlib
+import gc
+import socket
+import time
+from collections.abc import Callable, Iterator
+
+import uvicorn
+
+from pipeline.core.link import Drained, HttpBrief, Link, Order, Ready
+from pipeline.http.app import build_app
+from pipeline.http.connections import Connection, cut_off_stalled
+from pipeline.http.service import Service
+from pipeline.index.contract import Jobs
+
+_KEEP_ALIVE = 75  # Longer than a load balancer's usual 60 s, so that it never sends on a connection that is closing.
+
+
+async def serve(brief: HttpBrief, link: Link, open_index: Callable[[bool], Jobs]) -> None:
+    service = Service(brief.config, link.pulse, open_index)
+    config = uvicorn.Config(
+        build_app(service),
+        interface="asgi3",
+        http=Connection,
+        ws="none",
+        lifespan="off",
+        access_log=False,
+        log_level="error",
+        proxy_headers=False,
+        server_header=False,
+        backlog=4096,
+        timeout_keep_alive=_KEEP_ALIVE,
+        timeout_graceful_shutdown=2,
+    )
+    # A request leaves few cycles, and at the usual threshold the collector would look at every waiting caller often.
+    gc.freeze()
+    gc.set_threshold(20_000)
+    await _Server(config, service, link).serve([socket.socket(fileno=brief.listener)])
+
+
+class _Server(uvicorn.Server):
+    def __init__(self, config: uvicorn.Config, service: Service, link: Link) -> None:
+        super().__init__(config)
+        self._service = service
+        self._link = link
+        self._told: set[type] = set()
+
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield  # The link has them.
+
+    async def on_tick(self, counter: int) -> bool:
+        """uvicorn calls it ten times a second, and stops when it returns True."""
+        service, pulse = self._service, self._link.pulse
+        pulse.beat()
+        self._tell_once(Ready)
+        service.watcher.turn()
+        if counter % 10 == 0:
+            cut_off_stalled(self.server_state.connections, time.monotonic())
+        if service.is_draining and service.desk.is_idle and service.watcher.is_idle:
+            self._tell_once(Drained)
+        if pulse.order == Order.STOP:
+            service.watcher.close()
+            return True
+        return await super().on_tick(counter)
+
+    def _tell_once(self, event: type[Ready] | type[Drained]) -> None:
+        if event not in self._told:
+            self._told.add(event)
+            self._link.send(event())

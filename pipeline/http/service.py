@@ -1,0 +1,29 @@
+"""What the routes share."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from pipeline.core.config import Config
+from pipeline.core.link import Order, Pulse
+from pipeline.http.aside import Aside
+from pipeline.http.body.reader import BodyReader
+from pipeline.http.desk import Desk
+from pipeline.http.watcher import Watcher
+from pipeline.index.contract import Jobs
+
+
+class Service:
+    def __init__(self, config: Config, pulse: Pulse, open_index: Callable[[bool], Jobs]) -> None:
+        """`open_index` is told whether the handle may wait for the write lock."""
+        self.config = config
+        self.jobs = open_index(False)
+        self.writes = Aside(open_index(True))
+        self.slow_reads = Aside(open_index(True))
+        self.watcher = Watcher(self.jobs)
+        self.desk = Desk(config, self.jobs, self.writes, self.watcher)
+        self.bodies = BodyReader(config.limits, Path(config.state))
+        self._pulse = pulse
+
+    @property
+    def is_draining(self) -> bool:
+        return self._pulse.order != Order.RUN

@@ -1,0 +1,87 @@
+"""`POST /jobs` and `POST /predict`. They are plain ASGI, because a request object costs as much as the job does."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable
+
+from starlette.requests import ClientDisconnect
+from starlette.types import Receive, Scope, Send
+
+from pipeline.core.jobs import Job, NewJob
+from pipeline.core.values import JSON, MSGPACK, tagged
+from pipeline.http import parameters
+from pipeline.http.body.submission import fingerprint
+from pipeline.http.parameters import Headers
+from pipeline.http.problems import Problem
+from pipeline.http.replies import send_job, wanted_type
+from pipeline.http.service import Service
+from pipeline.http.watcher import Waiter
+from pipeline.index.contract import DiskFull, Jobs
+
+PREDICT_STATUSES = {"succeeded": 200, "failed": 500, "timed_out": 504, "cancelled": 409, "queued": 202, "running": 202}
+
+_PREDICT_PRIORITY = 1
+_FINGERPRINT_ASIDE = 128_000
+
+
+class Submitting:
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        self._location = f"{service.config.root_path}/jobs/".encode()
+
+    async def jobs(self, scope: Scope, headers: Headers, receive: Receive, send: Send) -> None:
+        seconds = parameters.wait_seconds(scope["query_string"], headers)
+        waiter, media_type = await self._submit(headers, receive, seconds)
+        job = _still_there(await waiter.answer)
+        status = 200 if seconds and job.finished_at is not None else 202
+        await send_job(send, job, status, media_type, [(b"location", self._location + job.id.encode())])
+
+    async def predict(self, scope: Scope, headers: Headers, receive: Receive, send: Send) -> None:
+        waiter, media_type = await self._submit(headers, receive, None)
+        try:
+            job = _still_there(await waiter.answer)
+        except ClientDisconnect:
+            if b"idempotency-key" not in headers:
+                await self._if_there_is_room(lambda jobs: jobs.cancel(waiter.id))
+            raise
+        if job.finished_at is not None:
+            await send_job(send, job, PREDICT_STATUSES[job.status], media_type)
+            return
+        await self._if_there_is_room(lambda jobs: jobs.keep([job.id]))
+        await send_job(send, job, 202, media_type, [(b"location", self._location + job.id.encode())])
+
+    async def _submit(self, headers: Headers, receive: Receive, seconds: float | None) -> tuple[Waiter, bytes]:
+        """With no `seconds`, the caller waits for the end."""
+        service, config = self._service, self._service.config
+        key = parameters.idempotency_key(headers[b"idempotency-key"]) if b"idempotency-key" in headers else None
+        submission = await service.bodies.read(headers, receive)
+        if len(submission.inputs) > config.limits.queued:
+            raise Problem(
+                413, f"The job has more inputs than limits.queued, which is {config.limits.queued}; split it."
+            )
+        digest = None
+        if key is not None:
+            is_large = submission.size > _FINGERPRINT_ASIDE
+            digest = await asyncio.to_thread(fingerprint, submission) if is_large else fingerprint(submission)
+        if service.is_draining:
+            raise Problem(503, "The server is draining, and takes no new jobs.", {"Retry-After": "1"})
+        priority = submission.priority
+        if priority is None:
+            priority = _PREDICT_PRIORITY if seconds is None else 0
+        tag = MSGPACK if submission.msgpack else JSON
+        inputs = [tagged(tag, raw) for raw in submission.inputs]
+        brief = seconds is None and key is None
+        job = NewJob(inputs, priority, submission.queue_timeout or config.queue_timeout, brief, key, digest)
+        waiter = Waiter(service.watcher.loop.create_future(), receive, seconds)
+        service.desk.submit(job, submission.size, waiter)
+        return waiter, wanted_type(headers.get(b"accept", b""), submission.msgpack)
+
+    async def _if_there_is_room(self, write: Callable[[Jobs], object]) -> None:
+        with contextlib.suppress(DiskFull):
+            await self._service.writes.do(write)
+
+
+def _still_there(job: Job | None) -> Job:
+    if job is None:
+        raise Problem(404, "The job was deleted while you waited for it.")
+    return job

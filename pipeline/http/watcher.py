@@ -1,0 +1,124 @@
+"""One watcher for all the callers who wait for a job."""
+
+import asyncio
+from collections.abc import Callable, Collection
+
+from starlette.requests import ClientDisconnect
+from starlette.types import Receive
+
+from pipeline.core.jobs import Job
+from pipeline.index.contract import Jobs
+
+_TURNS_BETWEEN_POLLS = 10
+
+
+class Waiter:
+    """A caller. Its answer is the job, ended or not, or None if there is no such job."""
+
+    __slots__ = ("answer", "id", "receive", "seconds")
+
+    def __init__(self, answer: "asyncio.Future[Job | None]", receive: Receive, seconds: float | None) -> None:
+        self.answer = answer
+        self.receive = receive
+        self.seconds = seconds
+        """None waits until the job ends or the server stops."""
+        self.id = ""
+
+
+class Watcher:
+    def __init__(self, jobs: Jobs) -> None:
+        self.loop = asyncio.get_running_loop()
+        self._jobs = jobs
+        self._waiting: dict[str, list[Waiter]] = {}
+        self._fresh: list[Waiter] = []
+        self._lingering: list[Waiter] = []
+        self._turns = 0
+        self._closed = False
+        self.loop.add_reader(jobs.endings_bell(), self._on_bell)
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._waiting
+
+    async def wait(self, id: str, receive: Receive, seconds: float) -> Job | None:
+        """Raises ClientDisconnect if the caller leaves."""
+        job = next(iter(self._jobs.read([id])), None)
+        if job is None or job.finished_at is not None or not seconds:
+            return job
+        waiter = Waiter(self.loop.create_future(), receive, seconds)
+        self.add([(id, waiter)], may_have_ended=False)
+        return await waiter.answer
+
+    def add(self, callers: Collection[tuple[str, Waiter]], *, may_have_ended: bool) -> None:
+        at_once = []
+        for id, waiter in callers:
+            waiter.id = id
+            if waiter.seconds == 0 or self._closed:
+                at_once.append(waiter)
+                continue
+            self._waiting.setdefault(id, []).append(waiter)
+            self._fresh.append(waiter)
+            if waiter.seconds is not None:
+                self._set_timer(waiter, waiter.seconds)
+        self._answer(at_once)
+        if may_have_ended:
+            self._look([id for id, _ in callers])
+
+    def turn(self) -> None:
+        """Call it ten times a second."""
+        # Listening for a caller to leave takes a task, so only those who have waited for a whole turn get one.
+        for waiter in self._lingering:
+            if not waiter.answer.done():
+                self._listen_for_leaving(waiter)
+        self._lingering, self._fresh = self._fresh, []
+        self._turns += 1
+        if self._waiting and self._turns % _TURNS_BETWEEN_POLLS == 0:
+            self._look(self._jobs.ended(list(self._waiting)))
+
+    def close(self) -> None:
+        """Answers everybody with their job as it is now."""
+        self._closed = True
+        waiters = [waiter for waiters in self._waiting.values() for waiter in waiters]
+        self._waiting.clear()
+        self._answer(waiters)
+
+    def _on_bell(self) -> None:
+        self._look(self._jobs.endings())
+
+    def _look(self, ids: Collection[str]) -> None:
+        waiting = self._waiting
+        if not (wanted := {id for id in ids if id in waiting}):
+            return
+        jobs = {job.id: job for job in self._jobs.read(wanted)}
+        for id in wanted:
+            if (job := jobs.get(id)) is None or job.finished_at is not None:
+                for waiter in waiting.pop(id):
+                    if not waiter.answer.done():
+                        waiter.answer.set_result(job)
+
+    def _answer(self, waiters: Collection[Waiter]) -> None:
+        jobs = {job.id: job for job in self._jobs.read([waiter.id for waiter in waiters])}
+        for waiter in waiters:
+            if not waiter.answer.done():
+                waiter.answer.set_result(jobs.get(waiter.id))
+
+    def _set_timer(self, waiter: Waiter, seconds: float) -> None:
+        timer = self.loop.call_later(seconds, self._release, waiter, lambda: self._answer([waiter]))
+        waiter.answer.add_done_callback(lambda _: timer.cancel())
+
+    def _listen_for_leaving(self, waiter: Waiter) -> None:
+        async def listen() -> None:
+            while (await waiter.receive())["type"] != "http.disconnect":
+                pass
+            self._release(waiter, lambda: waiter.answer.set_exception(ClientDisconnect()))
+
+        task = self.loop.create_task(listen())
+        waiter.answer.add_done_callback(lambda _: task.cancel())
+
+    def _release(self, waiter: Waiter, answer: Callable[[], None]) -> None:
+        if waiter.answer.done():
+            return
+        answer()
+        self._waiting[waiter.id].remove(waiter)
+        if not self._waiting[waiter.id]:
+            del self._waiting[waiter.id]
