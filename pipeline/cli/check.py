@@ -1,0 +1,24 @@
+"""`pipeline check`."""
+
+from pathlib import Path
+
+import click
+
+from pipeline.cli.running import read_folder, rehearse
+from pipeline.core.errors import PipelineError
+
+
+@click.command(epilog="Example: pipeline check my-model")
+@click.argument("path", metavar="[FOLDER]", default=".", type=click.Path(path_type=Path))
+def check(path: Path) -> None:
+    """Check the settings, load every stage, and run the example through them."""
+    folder, config = read_folder(path, {})
+    results = [(post.label, post.first_ready) for post in rehearse(folder, config, tunes=False).workers]
+    click.echo()
+    for name, ready in results:
+        assert ready is not None
+        if ready.problem:
+            raise PipelineError(f"{name} fails on the example: {ready.problem}")
+        click.echo(f"{name}: ok, returned {ready.preview}" if ready.warmed_up else f"{name}: loaded, but not called")
+    if not all(ready and ready.warmed_up for _, ready in results):
+        click.echo(f"To have the stages called, put `example = [...]` in {Path(folder.code) / 'example.py'}.")

@@ -1,0 +1,20 @@
+"""The HTTP process, as the supervisor starts it."""
+
+import os
+
+import uvloop
+
+from pipeline.core.link import HttpBrief, Link
+from pipeline.http.server import serve
+from pipeline.index.sqlite.index import SqliteIndex
+
+
+def main() -> None:
+    link = Link()
+    brief = link.brief(HttpBrief)
+    uvloop.run(serve(brief, link, lambda blocking: SqliteIndex(brief.config, blocking=blocking)))
+    os._exit(0)  # A thread may be waiting for the index, on behalf of a caller who is gone.
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,28 @@
+"""`pipeline init`."""
+
+import shlex
+from importlib.resources import files
+from pathlib import Path
+
+import click
+
+from pipeline.core.errors import SetupError
+
+_FILES = ("config.yaml", "predictors/predictor_1.py", "predictors/predictor_2.py", "predictors/example.py")
+
+
+@click.command(epilog="Example: pipeline init my-model")
+@click.argument("path", metavar="FOLDER", type=click.Path(path_type=Path))
+def init(path: Path) -> None:
+    """Make FOLDER a small working pipeline, which downloads nothing."""
+    present = [path / name for name in _FILES if (path / name).exists()]
+    present += [*path.glob("predictor*.py"), *path.glob("predictors/predictor*.py")]
+    if present:
+        raise SetupError(f"{present[0]} is there already, and nothing was written; name a new folder.")
+    try:
+        (path / "predictors").mkdir(parents=True, exist_ok=True)
+        for name in _FILES:
+            (path / name).write_bytes((files("pipeline.cli") / "starter" / f"{Path(name).name}.txt").read_bytes())
+    except OSError as error:
+        raise SetupError(f"cannot write to {path}: {error.strerror}.") from None
+    click.echo(f"Wrote {', '.join(_FILES)}.\nServe it with: pipeline serve {shlex.quote(str(path))}")

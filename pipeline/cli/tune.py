@@ -1,0 +1,47 @@
+"""`pipeline tune`."""
+
+from pathlib import Path
+
+import click
+import msgspec
+
+from pipeline.cli.running import read_folder, rehearse
+from pipeline.core.config import StageConfig
+from pipeline.stage.batching.batcher import Batcher, Profile
+from pipeline.supervisor import premises
+from pipeline.supervisor.crew import profiles_of
+
+
+@click.command(epilog="Example: pipeline tune my-model --again")
+@click.argument("path", metavar="[FOLDER]", default=".", type=click.Path(path_type=Path))
+@click.option("--again", is_flag=True, help="Forget what was learnt, and measure on the example.")
+def tune(path: Path, again: bool) -> None:
+    """Show what a batch costs in each stage, and why it has its batch size.
+
+    This is what the stages have learnt from traffic. If they have not run yet, they are measured on the example.
+    """
+    folder, config = read_folder(path, {})
+    profiles = profiles_of(folder, config)
+    learnt = profiles.load()
+    if again or not learnt:
+        with premises.hold_state(Path(config.state)):
+            learnt = rehearse(folder, config, tunes=True).learnt
+            for name, profile in learnt.items():
+                profiles.save(name, profile)
+    for sequence, (name, stage) in enumerate(config.stages.items()):
+        _show(name, stage, sequence, msgspec.json.decode(learnt.get(name, "{}"), type=Profile))
+
+
+def _show(name: str, stage: StageConfig, sequence: int, profile: Profile) -> None:
+    explanation = Batcher(stage, sequence, profile).explain()
+    click.echo(f"\n{name}: batch size {explanation.batch_size}, wait up to {explanation.max_wait * 1000:.3g} ms")
+    click.echo(f"  {explanation.reason}")
+    if explanation.curve:
+        click.echo("   batch   ms a call   inputs a second")
+    best = max((point.inputs_per_second for point in explanation.curve), default=0.0)
+    for point in explanation.curve:
+        bar = "#" * round(30 * point.inputs_per_second / best)
+        mark = ">" if point.batch_size == explanation.batch_size else " "
+        click.echo(
+            f"  {mark}{point.batch_size:5}  {point.seconds * 1000:10.2f}  {point.inputs_per_second:16,.1f}  {bar}"
+        )
