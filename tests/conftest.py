@@ -1,0 +1,61 @@
+import contextlib
+import itertools
+import os
+import shutil
+
+import pytest
+
+from tests.served import Served, write_folder
+
+
+@contextlib.contextmanager
+def _servers(root):
+    started, numbers = [], itertools.count()
+
+    def serve(*predictors, example=None, config=None, folder=None, flags=(), ready=True, **options):
+        """Writes the predictors, if any, and serves the folder. Called again, it serves the same folder again."""
+        folder = folder or root / "model"
+        if predictors:
+            write_folder(folder, *predictors, example=example, config=config)
+        served = Served(folder, root / f"server-{next(numbers)}.log", *flags, **options)
+        started.append(served)
+        served.wait_until_listening()
+        return served.wait_until_ready() if ready else served
+
+    try:
+        yield serve
+    finally:
+        for served in started:
+            served.close()
+            print(served.log[-20_000:])
+
+
+@pytest.fixture
+def serve(tmp_path):
+    with _servers(tmp_path) as serve:
+        yield serve
+
+
+@pytest.fixture(scope="module")
+def serve_for_module(tmp_path_factory):
+    """For a server that the tests of one file share."""
+    with _servers(tmp_path_factory.mktemp("shared")) as serve:
+        yield serve
+
+
+@pytest.fixture
+def program():
+    """Finds a program that not every machine has, or skips the test."""
+
+    def find(name):
+        return shutil.which(name) or pytest.skip(f"{name} is not installed")
+
+    return find
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    report = yield
+    if report.skipped and os.environ.get("TESTS_MUST_NOT_SKIP"):
+        report.outcome, report.longrepr = "failed", f"skipped, where no test may be: {report.longrepr}"
+    return report

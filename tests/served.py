@@ -1,0 +1,179 @@
+"""A real `pipeline serve` on a free loopback port, for tests to talk to and to break."""
+
+import contextlib
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+import httpx
+import psutil
+import yaml
+from prometheus_client.parser import text_string_to_metric_families
+
+PATIENCE = 60
+ECHO = "def predictor(inputs):\n    return inputs\n"
+
+# Predictors import this to leave traces, and to be held until the test lets them go.
+PROBE = """
+import json, os, time
+from pathlib import Path
+
+HERE = Path(__file__).parent
+
+def note(name, value):
+    with open(HERE / f"{name}.notes", "a") as file:
+        file.write(json.dumps(value) + "\\n")
+
+def hold(name):
+    note(f"{name}-held", os.getpid())
+    while not (HERE / f"{name}.open").exists():
+        time.sleep(0.005)
+"""
+
+
+def until(condition, what="the condition", seconds=PATIENCE):
+    """Returns the first true value that `condition` gives."""
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"waited {seconds} s for {what}"
+        time.sleep(0.02)
+    return value
+
+
+def write_folder(folder, *predictors, example=None, config=None):
+    """`predictors` are the sources of predictor_1.py, predictor_2.py, ..."""
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "probe.py").write_text(PROBE)
+    for number, source in enumerate(predictors, 1):
+        (folder / f"predictor_{number}.py").write_text(textwrap.dedent(source))
+    if example is not None:
+        (folder / "example.py").write_text(f"example = {example!r}\n")
+    if config is not None:
+        (folder / "config.yaml").write_text(yaml.safe_dump(config))
+    return folder
+
+
+def environment(**changes):
+    return {name: value for name, value in os.environ.items() if not name.startswith("PIPELINE_")} | changes
+
+
+def run_command(*words, **options):
+    command = [sys.executable, "-m", "pipeline", *map(str, words)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE, **{"env": environment()} | options)
+
+
+def is_gone(process):
+    try:
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+class Served:
+    def __init__(self, folder, log_path, *flags, env=None, command=(sys.executable, "-m", "pipeline")):
+        self.folder = Path(folder)
+        self._log_path = log_path
+        with open(log_path, "wb") as log:
+            self.process = subprocess.Popen(
+                [*command, "serve", str(folder), "--port", "0", *flags],
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                env=environment(**env or {}),
+                start_new_session=True,
+            )
+        self.http = httpx.Client(timeout=PATIENCE, trust_env=False, verify=False)
+
+    @property
+    def log(self):
+        return self._log_path.read_text()
+
+    def wait_for_log(self, pattern, seconds=PATIENCE):
+        def found():
+            ended = self.process.poll() is not None
+            match = re.search(pattern, self.log)
+            assert match or not ended, f"the server exited without logging {pattern!r}:\n{self.log}"
+            return match
+
+        return until(found, f"{pattern!r} in the log", seconds)
+
+    def wait_until_listening(self):
+        self.url = self.wait_for_log(r"starting .* at (\S+)\n")[1]
+        self.http.base_url = self.url
+        return self
+
+    def wait_until_ready(self, seconds=PATIENCE):
+        self.wait_for_log("ready at", seconds)
+        until(lambda: self.http.get("/health/ready").status_code == 200, "ready")
+        return self
+
+    def submit(self, inputs, **fields):
+        reply = self.http.post("/jobs", json={"inputs": inputs, **fields})
+        assert reply.status_code == 202, reply.text
+        return reply.json()["id"]
+
+    def job(self, id, wait=0):
+        reply = self.http.get(f"/jobs/{id}", params={"wait": wait})
+        assert reply.status_code == 200, reply.text
+        return reply.json()
+
+    def result(self, id):
+        job = self.job(id, PATIENCE - 5)
+        assert job["finished_at"], f"the job has not ended: {job}\n{self.log}"
+        return job
+
+    def predict(self, inputs, **fields):
+        return self.http.post("/predict", json={"inputs": inputs, **fields}).json()
+
+    def stages(self):
+        return self.http.get("/stages").json()["stages"]
+
+    def worker(self, stage):
+        """The first worker of the stage with that sequence number, from 0."""
+        return psutil.Process(until(lambda: self.stages()[stage]["workers"], "a worker")[0]["pid"])
+
+    def metric(self, name, **labels):
+        """The sum of the samples with those labels."""
+        families = text_string_to_metric_families(self.http.get("/metrics").text)
+        samples = [sample for family in families for sample in family.samples if sample.name == name]
+        values = [sample.value for sample in samples if labels.items() <= sample.labels.items()]
+        assert values, f"there is no sample {name} {labels}"
+        return sum(values)
+
+    def notes(self, name):
+        """What predictors have passed to `probe.note`."""
+        path = self.folder / f"{name}.notes"
+        return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
+
+    def wait_until_held(self, name):
+        return until(lambda: self.notes(f"{name}-held"), f"a predictor to reach {name}")
+
+    def release(self, name):
+        (self.folder / f"{name}.open").touch()
+
+    def tree(self):
+        root = psutil.Process(self.process.pid)
+        return [root, *root.children(recursive=True)]
+
+    def stop(self, number=signal.SIGTERM):
+        self.process.send_signal(number)
+        return self.process.wait(PATIENCE)
+
+    def kill(self):
+        """SIGKILL to everything, the supervisor first so that it sees none of it."""
+        tree = self.tree() if self.process.poll() is None else []
+        for process in tree:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
+        self.process.wait()
+        until(lambda: all(map(is_gone, tree)), "the processes to end")
+
+    def close(self):
+        self.http.close()
+        self.kill()
