@@ -4,7 +4,7 @@ import heapq
 import itertools
 import random
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from math import ceil
 from statistics import fmean
 
@@ -102,6 +102,8 @@ class Scenario:
     seconds: float = 6.0
     """The first third is for learning, and is not measured."""
     seed: int = 1
+    runs: int = 1
+    """`merit` is the mean over this many seeds."""
 
 
 @dataclass(slots=True)
@@ -245,8 +247,10 @@ class Simulation:
 
 def merit(scenario, make_chooser=automatic):
     """Higher is better: throughput for callers who wait, and the inverse of mean latency for an open loop."""
-    outcome = Simulation(scenario, make_chooser).run()
-    return outcome.inputs_per_second if scenario.callers else 1 / fmean(outcome.latencies or [scenario.seconds])
+    outcomes = [Simulation(replace(scenario, seed=scenario.seed + n), make_chooser).run() for n in range(scenario.runs)]
+    if scenario.callers:
+        return fmean(outcome.inputs_per_second for outcome in outcomes)
+    return 1 / fmean(fmean(outcome.latencies) for outcome in outcomes)
 
 
 def best_fixed(scenario, sizes, waits=(0.0, 2 * MS)):

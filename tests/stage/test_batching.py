@@ -1,6 +1,7 @@
 """The rules that every choice obeys, whatever has been learnt."""
 
 import random
+from collections import Counter
 
 import msgspec
 import pytest
@@ -40,8 +41,9 @@ class Stage:
         assert len(set(take)) == len(take) <= self.batcher.batch_size
         sizes = [shown[position] for position in take]
         self.queue = [size for position, size in enumerate(self.queue) if position not in take]
-        self.now += self.cost(sizes)
-        self.batcher.observe(sizes, self.cost(sizes), output_bytes * len(take), self.now)
+        seconds = self.cost(sizes)
+        self.now += seconds
+        self.batcher.observe(sizes, seconds, output_bytes * len(take), self.now)
         return take
 
 
@@ -144,6 +146,16 @@ def test_one_slow_call_does_not_change_the_size():
     stage.cost = flat
     stage.step()
     assert stage.batcher.batch_size == 256
+
+
+def test_slow_first_calls_of_each_shape_do_not_stop_the_growth():
+    seen = Counter()
+
+    def compiling(sizes):
+        seen[len(sizes)] += 1
+        return 0.08 if len(sizes) > 1 and seen[len(sizes)] <= 2 else 0.01
+
+    assert Stage(compiling, batches=300, max_batch_size=16).batcher.batch_size == 16
 
 
 def test_a_change_of_cost_is_followed_within_seconds():

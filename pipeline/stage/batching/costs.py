@@ -13,6 +13,9 @@ from pipeline.stage.batching.formula import OVERHEAD, Formula, Sample, fit
 FRESH = 4.0
 """The age, on the clock of `History`, up to which a measurement needs no checking."""
 
+_MISS_PER_CALL = 0.35
+"""The logarithm of the most that each call can correct. A count that one slow call condemned would never run again."""
+
 _SAFE_SECONDS = 0.02
 """A batch that cannot take longer than this may be of any size, tried or not."""
 
@@ -58,13 +61,19 @@ def learn(samples: Sequence[Sample], clock: float, most: int) -> Costs:
         misses[sample.count].append(log(sample.seconds / formula.seconds(sample.count, sample.longest, sample.total)))
     noise = _noise(list(misses.values()))
     measured = {count: _correction(misses[count], noise) for count in sorted(misses)}
-    fresh = {sample.count for sample in samples if clock - sample.at < FRESH}
-    trusted = [count for count in sorted(fresh) if len(misses[count]) > 1 or abs(misses[count][0]) < 0.05]
 
     corrections = _interpolate(measured, min(most, _reach(samples)))
     usual = fmean([sample.total / sample.count for sample in samples], weights)
     seconds = [formula.seconds(count, usual, count * usual) * factor for count, factor in enumerate(corrections)]
+    fresh = {sample.count for sample in samples if clock - sample.at < FRESH and sample.count < len(seconds)}
+    trusted = [count for count in sorted(fresh) if len(misses[count]) >= _calls_to_trust(seconds, count)]
     return Costs(formula, corrections, seconds, trusted, noise)
+
+
+def _calls_to_trust(seconds: Sequence[float], count: int) -> int:
+    """More for a batch that seems dearer than its halves: the first calls of a new shape may compile or allocate."""
+    half = count // 2
+    return 5 if half and seconds[count] > 1.25 * (seconds[half] + seconds[count - half]) else 2
 
 
 def _noise(groups: list[list[float]]) -> float:
@@ -74,7 +83,8 @@ def _noise(groups: list[list[float]]) -> float:
 
 def _correction(misses: list[float], noise: float) -> float:
     """The part of a miss that chance does not explain. The low median, since disturbances only ever slow a call."""
-    miss = median_low(misses)
+    bound = _MISS_PER_CALL * len(misses)
+    miss = max(-bound, min(bound, median_low(misses)))
     chance = 2 * noise / len(misses) ** 0.5
     return exp(miss * max(0.0, 1 - (chance / miss) ** 2)) if miss else 1.0
 

@@ -24,8 +24,8 @@ _NEARLY = 1.25
 def doubtful_count(costs: Costs, chosen: int, most: int, pressure: float) -> int | None:
     """A count that might beat `chosen`, if the gaps between trusted counts hide the best that they can.
 
-    A larger batch never costs less than a smaller one, and no step is higher than the cost of a lone input. Halving
-    the most promising gap therefore finds the top of a step in a few tries.
+    A larger batch never costs less than a smaller one, and where the curve looks smooth no step is higher than the
+    cost of a lone input. Halving the most promising gap therefore finds the top of a step in a few tries.
     """
     seconds = costs.seconds
     trusted = [count for count in costs.trusted if count <= most]
@@ -37,8 +37,9 @@ def doubtful_count(costs: Costs, chosen: int, most: int, pressure: float) -> int
         return least // 2
     for low, high in pairwise([*trusted, most + 1]):
         top = high - 1
-        wide = high > 2 * low + 1
-        hope = delay(seconds[low] if wide else max(seconds[low], seconds[top] - seconds[1]), top, pressure)
+        cliff = high <= most and seconds[high] / high > 1.1 * seconds[low] / low
+        smooth = high <= 2 * low + 1 and not cliff
+        hope = delay(max(seconds[low], seconds[top] - seconds[1] if smooth else 0.0), top, pressure)
         if top > low and hope < best:
             best, found = hope, min(2 * low if high > most else top, max(low + 1, isqrt(low * high)))
     return found
@@ -72,7 +73,7 @@ class Explorer:
             self._next_short = clock + self._short_interval
             self._short_interval = min(4 * FRESH, 2 * self._short_interval)
         if trial:
-            self._credit -= _FIT_SECONDS + max(0.0, _loss(plan.costs, backlog.sizes, trial, take))
+            self._credit -= _FIT_SECONDS + _loss(plan.costs, backlog.sizes, trial, take)
         return trial
 
 
@@ -91,4 +92,5 @@ def _loss(costs: Costs, sizes: Sequence[int], trial: Sequence[int], usual: Seque
         taken = [sizes[position] for position in take]
         return costs.predict(len(taken), max(taken), sum(taken))
 
-    return seconds(trial) - seconds(usual) * len(trial) / len(usual)
+    # The cap keeps a wild estimate from running up a debt that stops it ever being put right.
+    return max(0.0, min(seconds(usual), seconds(trial) - seconds(usual) * len(trial) / len(usual)))
