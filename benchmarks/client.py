@@ -56,7 +56,7 @@ class Client:
             reader, writer = await self._connection()
             try:
                 writer.write(head.encode() + body)
-                status, reply = await _read_response(reader)
+                status, reply = await read_response(reader)
             except BaseException:
                 writer.close()
                 raise
@@ -74,7 +74,7 @@ class Client:
         return await asyncio.open_connection(HOST, self._server.port)
 
 
-async def _read_response(reader: asyncio.StreamReader) -> tuple[int, bytes]:
+async def read_response(reader: asyncio.StreamReader) -> tuple[int, bytes]:
     head = (await reader.readuntil(b"\r\n\r\n")).lower()
     _, found, rest = head.partition(b"\r\ncontent-length:")
     if not found:

@@ -1,0 +1,27 @@
+"""Kills and freezes a server at random under load, with poison among the inputs. Exits 1 if any job suffers."""
+
+import argparse
+import asyncio
+import sys
+import tempfile
+from pathlib import Path
+
+from benchmarks.chaos.run import run
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.chaos", description=__doc__)
+    parser.add_argument("--jobs", type=int, default=100_000, help="default: %(default)s")
+    parser.add_argument("--faults", type=int, default=200, help="default: %(default)s")
+    parser.add_argument("--deadly", type=int, default=10, help="inputs that crash a worker; default: %(default)s")
+    parser.add_argument("--seed", type=int, default=1, help="default: %(default)s")
+    with tempfile.TemporaryDirectory(prefix="chaos-") as parent:
+        verdict = asyncio.run(run(Path(parent), **vars(parser.parse_args())))
+    print(f"{verdict.jobs} jobs in {verdict.seconds:.0f} s: {dict(verdict.statuses)}")
+    print(f"{verdict.faults.total()} faults: {dict(verdict.faults)}")
+    print(f"wrong: {dict(verdict.wrongs) or 'nothing'}")
+    return int(bool(verdict.wrongs))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

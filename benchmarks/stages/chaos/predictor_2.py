@@ -1,0 +1,5 @@
+import poison
+
+
+def predictor(inputs):
+    return poison.run(2, inputs)
