@@ -21,7 +21,7 @@ class Profiles:
     def __init__(self, state: Path, folder: Folder, hardware: str) -> None:
         self._path = state / "profiles.db"
         digest = hashlib.sha256(hardware.encode())
-        for file in sorted(Path(folder.code).glob("*.py")):
+        for file in _sources(Path(folder.code)):
             with contextlib.suppress(OSError):
                 digest.update(file.read_bytes())
         self._setting = digest.hexdigest()[:24]
@@ -36,24 +36,41 @@ class Profiles:
 
     def save(self, stage: str, profile: str) -> None:
         try:
-            with self._open("c") as stored:
-                for outdated in [key for key in stored if not key.endswith(self._setting)]:
-                    del stored[outdated]
-                stored[f"{stage}:{self._setting}"] = json.loads(profile)
+            self._write(stage, profile)
         except _ERRORS:
-            self._path.unlink(missing_ok=True)
+            with contextlib.suppress(*_ERRORS):
+                self._path.unlink(missing_ok=True)
+                self._write(stage, profile)
+
+    def _write(self, stage: str, profile: str) -> None:
+        with self._open("c") as stored:
+            for outdated in [key for key in stored if not key.endswith(self._setting)]:
+                del stored[outdated]
+            stored[f"{stage}:{self._setting}"] = json.loads(profile)
+
+    def _inspect(self) -> None:
+        """sqlitedict hangs if its own thread fails, as it does on a damaged file or row: so read it all first."""
+        with contextlib.closing(sqlite3.connect(f"{self._path.as_uri()}?mode=ro", uri=True, timeout=0.2)) as file:
+            rows = file.execute("SELECT key, value FROM profiles").fetchall()
+            sound = file.execute("PRAGMA quick_check").fetchone() == ("ok",)
+        if not sound or not all(isinstance(cell, str) for row in rows for cell in row):
+            raise sqlite3.DatabaseError
 
     @contextlib.contextmanager
     def _open(self, flag: str) -> Iterator[SqliteDict]:
-        # sqlitedict hangs if its own thread fails, as it does on a damaged file: so look first.
-        with contextlib.closing(
-            sqlite3.connect(f"{self._path.as_uri()}?mode={'ro' if flag == 'r' else 'rwc'}", uri=True)
-        ) as file:
-            if file.execute("PRAGMA quick_check").fetchone() != ("ok",):
-                raise sqlite3.DatabaseError
+        if flag == "r" or self._path.exists():
+            self._inspect()
+        else:
+            self._path.touch(0o600)  # What keeps it from being made is raised here, and not on sqlitedict's thread.
         # Each statement commits itself, because an explicit commit that fails hangs its caller too.
         stored = SqliteDict(str(self._path), "profiles", flag, autocommit=True, encode=json.dumps, decode=json.loads)
         try:
             yield stored
         finally:
             stored.close(force=True)
+
+
+def _sources(code: Path) -> list[Path]:
+    """The predictors and what they can import beside them. A folder that is no package may be a whole environment."""
+    packages = [marker.parent for marker in code.glob("*/__init__.py")]
+    return sorted([*code.glob("*.py"), *(file for package in packages for file in package.rglob("*.py"))])

@@ -1,0 +1,51 @@
+import os
+
+import psutil
+import pytest
+
+from pipeline.supervisor.placement import available_cores, describe_hardware, share_cores, worker_environment
+
+
+@pytest.mark.parametrize(
+    ("files", "cores"),
+    [
+        ({}, 12),
+        ({"cpu.max": "max 100000\n"}, 12),
+        ({"cpu.max": "250000 100000\n"}, 3),
+        ({"cpu.max": "10000 100000\n"}, 1),
+        ({"cpu/cpu.cfs_quota_us": "200000\n", "cpu/cpu.cfs_period_us": "100000\n"}, 2),
+        ({"cpu/cpu.cfs_quota_us": "-1\n", "cpu/cpu.cfs_period_us": "100000\n"}, 12),
+    ],
+)
+def test_cores_follow_the_affinity_mask_and_the_quota(tmp_path, monkeypatch, files, cores):
+    monkeypatch.setattr(psutil, "cpu_count", lambda logical: 64)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(12)), raising=False)
+    (tmp_path / "cpu").mkdir()
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    assert available_cores(tmp_path) == cores
+
+
+@pytest.mark.parametrize(("workers", "threads"), [(1, "8"), (3, "2"), (20, "1")])
+def test_workers_of_a_stage_divide_the_cores(workers, threads):
+    assert worker_environment({}, 8, workers)["OMP_NUM_THREADS"] == threads
+
+
+@pytest.mark.parametrize(
+    "chosen", [{"CUDA_VISIBLE_DEVICES": ""}, {"CUDA_VISIBLE_DEVICES": "2,3"}, {"MKL_NUM_THREADS": "5"}]
+)
+def test_the_operators_choice_stands(chosen):
+    assert chosen.items() <= worker_environment(chosen, 8, 1).items()
+
+
+def test_no_default_overrules_the_variable_that_other_libraries_fall_back_on():
+    assert worker_environment({"OMP_NUM_THREADS": "3"}, 8, 1) == {"OMP_NUM_THREADS": "3"}
+
+
+def test_cores_are_shared_by_work():
+    assert share_cores(8, [0.0, 9.0, 1.0], [1, 2, 1]) == [1, 4, 1]
+    assert share_cores(8, [1.0, 1.0], [1, 1]) == [4, 4]
+
+
+def test_other_devices_are_other_hardware():
+    assert describe_hardware(2, {"CUDA_VISIBLE_DEVICES": ""}) != describe_hardware(2, {})
