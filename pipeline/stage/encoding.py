@@ -44,13 +44,18 @@ def for_next_stage(value: object) -> Encoded:
     return [stream.getvalue(), *large] if large else stream.getvalue()
 
 
+def snapshot(value: Encoded) -> Encoded:
+    """A copy that the predictor's next call cannot change, should it write to the same buffers again."""
+    return value if isinstance(value, bytes) else list(map(bytes, value))
+
+
 def for_caller(value: object) -> Encoded:
     """Raises unless a caller can have the value as JSON too."""
     try:
         body = msgspec.msgpack.encode(value, enc_hook=_plain_form)
     except OverflowError:
         body = msgspec.json.encode(value, enc_hook=_plain_form)
-        msgspec.json.decode(body)
+        msgspec.json.decode(b"[" * len(_HEADROOM) + body + b"]" * len(_HEADROOM))
         return tagged(JSON, body)
     if type(value) not in _PLAIN and not _is_numeric_array(value):
         msgspec.json.encode(msgspec.msgpack.decode(_HEADROOM + body))
@@ -63,7 +68,8 @@ def _is_numeric_array(value: object) -> bool:
 
 def _plain_form(value: Any) -> Any:
     if hasattr(value, "tolist"):  # Arrays, tensors and their scalars.
-        return value.tolist()
+        listed = value.tolist()
+        return float(value) if type(listed) is type(value) else listed  # A long double gives itself back.
     if hasattr(value, "model_dump"):  # pydantic
         return value.model_dump()
     for plain in (float, int):

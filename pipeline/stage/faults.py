@@ -8,6 +8,7 @@ import traceback
 
 _LONGEST_MESSAGE = 2000
 _LONGEST_TRACEBACK = 20_000
+_MOST_CAUSES = 8
 _MEMORY_WORDS = (
     "out of memory",
     "failed to allocate memory",
@@ -40,6 +41,18 @@ def own_traceback(error: BaseException) -> str:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
+    """Looks through `raise ... from` too, since libraries wrap what their back ends raise."""
+    cause: BaseException | None = error
+    for _ in range(_MOST_CAUSES):
+        if cause is None:
+            break
+        if _says_out_of_memory(cause):
+            return True
+        cause = cause.__cause__
+    return False
+
+
+def _says_out_of_memory(error: BaseException) -> bool:
     if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
         return True
     if isinstance(error, OSError):
@@ -47,7 +60,8 @@ def is_out_of_memory(error: BaseException) -> bool:
     # These kinds are about the input, and their messages often quote it.
     if isinstance(error, ValueError | TypeError | LookupError | AssertionError):
         return False
-    return any(words in describe(error).lower() for words in _MEMORY_WORDS)
+    text = describe(error).lower()
+    return any(words in text for words in _MEMORY_WORDS)
 
 
 def release_memory() -> None:

@@ -6,7 +6,9 @@ from msgspec import Struct
 
 from pipeline.core.records import Outcome
 from pipeline.core.states import Cause, Code, Failure, Loss
+from pipeline.core.values import Encoded
 from pipeline.stage.calling import Call
+from pipeline.stage.encoding import snapshot
 
 
 class Verdict(Struct, gc=False):
@@ -36,7 +38,8 @@ def isolate(count: int, call: Callable[[slice], Call], check_example: Callable[[
         made = call(group)
         verdict.seconds += made.seconds
         if (fault := made.fault) is None:
-            verdict.outcomes[group] = made.outcomes
+            # After a part of the batch come more calls, before anything is written.
+            verdict.outcomes[group] = made.outcomes if size == count else map(_keep, made.outcomes)
             continue
         verdict.first_fault = verdict.first_fault or fault
         if size > 1:
@@ -55,6 +58,10 @@ def isolate(count: int, call: Callable[[slice], Call], check_example: Callable[[
                 return verdict
     _confirm(verdict, unconfirmed, check_example)
     return verdict
+
+
+def _keep(outcome: Encoded | Failure) -> Encoded | Failure:
+    return outcome if isinstance(outcome, Failure) else snapshot(outcome)
 
 
 def _halves(group: slice) -> list[slice]:

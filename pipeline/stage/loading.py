@@ -1,9 +1,11 @@
 """Importing the user's files, as `python` would run them."""
 
+import contextlib
 import importlib.util
 import inspect
 import os
 import sys
+import warnings
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 from types import ModuleType
@@ -28,12 +30,19 @@ class Predictor:
 
     def _await(self, result: Awaitable[object]) -> object:
         # One loop for all calls, because clients and locks belong to the loop that first used them.
-        if self._loop is None:
-            import asyncio
-
-            self._loop = asyncio.new_event_loop()
-            asyncio.set_event_loop(self._loop)
+        self._loop = self._loop or _event_loop()
         return self._loop.run_until_complete(result)
+
+
+def _event_loop() -> Any:
+    """The loop that the predictor set up while it loaded, or else a new one."""
+    import asyncio
+
+    with contextlib.suppress(RuntimeError), warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+        if not (loop := asyncio.get_event_loop()).is_closed():
+            return loop
+    asyncio.set_event_loop(loop := asyncio.new_event_loop())
+    return loop
 
 
 def enter(code: Path, stage: str) -> None:

@@ -47,8 +47,10 @@ def start(brief: WorkerBrief, queue: Queue, pulse: Pulse) -> tuple[Runner, Ready
         problem = fault.message if fault else None
         if verdict.loss is not None or (brief.example_must_pass and not outputs):
             raise SetupError(f"{name}.py fails on the example: {verdict.loss.detail if verdict.loss else problem}")
-        outputs = [value if isinstance(value, bytes) else list(map(bytes, value)) for value in outputs]
-        how = "remembered" if profile else "measured" if brief.tunes and outputs else "not measured"
+        outputs = list(map(encoding.snapshot, outputs))
+        how = "measured" if brief.tunes and outputs else "not measured"
+        if profile and profile.samples:
+            how = "remembered"
         if how == "measured":
             runner.tune(config.batch_size)
     # Only now, so that the stages measure one after another and do not disturb each other.
@@ -95,4 +97,7 @@ def _as_json(value: Encoded) -> str | None:
 def _preview(value: Encoded) -> str:
     short = reprlib.Repr()
     short.maxstring = short.maxother = 80
-    return " ".join(short.repr(encoding.decode(value)).split())[:200]
+    try:
+        return " ".join(short.repr(encoding.decode(value)).split())[:200]
+    except Exception:
+        return "a value that cannot be read back"  # The next stage says why.

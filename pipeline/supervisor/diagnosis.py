@@ -20,6 +20,7 @@ class Diagnosis:
         self._child = child
         self._timeout = timeout
         self._frozen_at: float | None = None
+        self._last_frozen = 0.0
         self._oom_kills = _oom_kills()
 
     def stuck(self, now: float, *, ready: bool, awake_since: float, writable_since: float) -> Loss | None:
@@ -27,13 +28,14 @@ class Diagnosis:
         cells = self._child.pulse.cells
         began, beat = cells[Pulse.CALL_BEGAN], max(cells[Pulse.BEAT], awake_since)
         if now - beat > min(2.0, self._timeout) and self._is_frozen():
-            self._frozen_at = self._frozen_at or now
+            self._frozen_at, self._last_frozen = self._frozen_at or now, now
             return Loss(Cause.SILENT, "was frozen") if now - self._frozen_at > _FROZEN_SECONDS else None
         self._frozen_at = None
         if not ready:
             return None
         if began:
-            if now - max(began, awake_since) > self._timeout:
+            # An input is not to blame for the time that its worker spent frozen.
+            if now - max(began, awake_since, self._last_frozen) > self._timeout:
                 return Loss(Cause.TIMEOUT, f"was killed, because a call ran past the timeout of {self._timeout:g} s")
             return None
         if self._child.pulse.order == Order.STOP and now - max(beat, writable_since) > _LINGER_SECONDS:

@@ -1,0 +1,22 @@
+import numpy as np
+
+from pipeline.core.values import length
+from pipeline.stage.encoding import decode, for_next_stage, snapshot
+
+
+def test_a_row_does_not_carry_its_batch():
+    assert length(for_next_stage(np.zeros((100, 10_000), "u1")[3])) < 11_000
+
+
+def test_a_large_array_is_not_copied_until_a_snapshot_is_asked_for():
+    array = np.zeros(100_000)
+    encoded = for_next_stage(array)
+    kept = snapshot(encoded)
+    array[0] = 1
+    assert (decode(encoded)[0], decode(kept)[0]) == (1, 0)
+
+
+def test_each_decoding_is_a_value_of_its_own():
+    encoded = for_next_stage(np.zeros(100_000))
+    decode(encoded)[0] = 1
+    assert decode(encoded)[0] == 0

@@ -1,0 +1,74 @@
+"""Running out of memory lowers the batch size, and fails only an input that does so alone."""
+
+import sys
+
+import pytest
+
+from tests.served import until
+
+HUNGRY = """
+    import os, resource
+    import probe, psutil
+
+    def predictor(inputs):
+        probe.note("calls", inputs)
+        if inputs.count("large") > 4 or "cuda" in inputs:
+            raise RuntimeError("CUDA out of memory. Tried to allocate 2.00 GiB")
+        if "host" in inputs:
+            most = psutil.Process().memory_info().vms + 200_000_000
+            resource.setrlimit(resource.RLIMIT_AS, (most, resource.RLIM_INFINITY))
+            bytearray(1_000_000_000)
+        if "killed" in inputs:
+            os._exit(137)
+        return inputs
+"""
+CONFIG = {"stages": {"default": {"batch_size": 16, "max_wait": 0, "attempts": 2}}}
+
+
+@pytest.fixture(scope="module")
+def server(serve_for_module):
+    return serve_for_module(HUNGRY, config=CONFIG)
+
+
+def restarts(server):
+    return server.metric("pipeline_worker_restarts_total", reason="out_of_memory")
+
+
+@pytest.mark.parametrize("culprit", ["cuda", *["host"] * (sys.platform == "linux"), "killed"])
+def test_an_input_that_runs_out_of_memory_alone_ends_the_worker_with_137_and_then_fails(server, culprit):
+    before, exits = restarts(server), server.log.count("(exit status 137)")
+    job = server.predict(["a", culprit, "b"])
+    assert job["outputs"] == ["a", None, "b"]
+    assert [error["code"] for error in job["errors"]] == ["out_of_memory"]
+    assert server.notes("calls").count([culprit]) == 2
+    until(lambda: restarts(server) >= before + 2, "the restarts to be counted")
+    assert server.metric("pipeline_worker_restarts_total", reason="crashed") == 0
+    assert server.log.count("(exit status 137)") >= exits + 2
+
+
+def test_a_batch_too_large_is_halved_and_the_ceiling_outlasts_a_restart(serve):
+    def sizes_for_32(server):
+        before = len(server.notes("calls"))
+        assert server.predict(["large"] * 32)["outputs"] == ["large"] * 32
+        return [len(call) for call in server.notes("calls")[before:]]
+
+    first = serve(HUNGRY, config=CONFIG)
+    assert sizes_for_32(first) == [16, 8, *[4] * 8]
+    assert first.metric("pipeline_worker_restarts_total") == 0
+    assert first.stop() == 0
+    assert sizes_for_32(serve()) == [4] * 8
+
+
+def test_a_crash_while_measuring_lowers_the_size_and_the_start_goes_on(serve):
+    source = """
+        import os, probe
+
+        def predictor(inputs):
+            if len(inputs) > 4:
+                probe.note("crashes", len(inputs))
+                os._exit(1)
+            return inputs
+    """
+    server = serve(source, example=["a"])
+    assert server.predict(list(range(40)))["outputs"] == list(range(40))
+    assert server.notes("crashes") == [8]
