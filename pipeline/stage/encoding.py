@@ -1,11 +1,10 @@
 """A predictor's values, to and from their encoded form."""
 
-import copyreg
+import contextlib
 import io
 import pickle
 import sys
-from collections import ChainMap
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import msgspec
@@ -38,9 +37,7 @@ def for_next_stage(value: object) -> Encoded:
         return len(raw) < INLINE
 
     stream = io.BytesIO()
-    pickler = pickle.Pickler(stream, 5, buffer_callback=stays_inside)
-    pickler.dispatch_table = _reducers()
-    pickler.dump(value)
+    _Pickler(stream, 5, buffer_callback=stays_inside).dump(value)
     return [stream.getvalue(), *large] if large else stream.getvalue()
 
 
@@ -82,28 +79,31 @@ def _plain_form(value: Any) -> Any:
     raise TypeError(f"a value of type {type(value).__qualname__} has no JSON form")
 
 
-def _reducers() -> Mapping[type, Callable[[Any], Any]]:
-    """numpy and torch are recognised if the predictor has imported them."""
-    own: dict[type, Callable[[Any], Any]] = {}
-    if array := getattr(sys.modules.get("numpy"), "ndarray", None):
-        own[array] = _reduce_array
-    if tensor := getattr(sys.modules.get("torch"), "Tensor", None):
-        own[tensor] = _reduce_tensor
-    return ChainMap(own, copyreg.dispatch_table)
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        """numpy and torch are recognised if the predictor has imported them."""
+        if type(value) is getattr(sys.modules.get("numpy"), "ndarray", None):
+            # A pickle remembers that an array was read-only, and the next stage expects to write.
+            return (value if value.flags.writeable else value.copy()).__reduce_ex__(5)
+        if isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ())):
+            return _reduce_tensor(value, sys.modules["torch"])
+        return NotImplemented
 
 
-def _reduce_array(array: Any) -> Any:
-    # A pickle remembers that an array was read-only, and the next stage expects to write.
-    return (array if array.flags.writeable else array.copy()).__reduce_ex__(5)
-
-
-def _reduce_tensor(tensor: Any) -> Any:
+def _reduce_tensor(tensor: Any, torch: Any) -> Any:
     # torch pickles a view's whole storage, so each row of a batch would carry all the others.
-    try:
-        return _tensor_from, (tensor.numpy(),)
-    except (TypeError, RuntimeError):  # On a device, of a type that numpy lacks, or with a gradient.
-        return tensor.detach().clone().requires_grad_(tensor.requires_grad).__reduce_ex__(5)
+    if type(tensor) is torch.Tensor and not tensor.is_quantized:
+        with contextlib.suppress(TypeError, RuntimeError):  # On a device, sparse, or without numpy.
+            plain = tensor.detach()
+            if plain.is_floating_point():  # numpy lacks bfloat16 and the 8-bit types, but can carry their bits.
+                plain = plain.view(getattr(torch, f"int{8 * plain.element_size()}"))
+            return _tensor_from, (plain.numpy(), tensor.dtype, tensor.requires_grad)
+    own = tensor.detach().clone().requires_grad_(tensor.requires_grad)
+    if type(own) is not type(tensor):
+        return NotImplemented
+    vars(own).update(vars(tensor))
+    return own.__reduce_ex__(5)
 
 
-def _tensor_from(array: Any) -> Any:
-    return __import__("torch").from_numpy(array)
+def _tensor_from(array: Any, dtype: Any, requires_grad: bool) -> Any:
+    return __import__("torch").from_numpy(array).view(dtype).requires_grad_(requires_grad)
