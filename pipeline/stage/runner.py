@@ -49,15 +49,21 @@ class Runner:
         self._example = [value for value, outcome in pairs if isinstance(outcome, bytes | list)]
         return self._conclude(verdict)
 
-    def tune(self, fixed_size: int | None) -> None:
+    def tune(self, fixed_size: int | None) -> int | None:
+        """Returns the size of a call that has left the model unable to run the example, if one has."""
+        failed_size = 0
+
         def call(positions: Sequence[int]) -> float | None:
+            nonlocal failed_size
             made = self._caller.call([self._example[at] for at in positions], fixed_size or len(positions))
             if made.fault is not None and made.fault.code is Code.OUT_OF_MEMORY:
                 self.batcher.lower_ceiling(len(positions))
+            failed_size = len(positions) if made.fault else 0
             return None if made.fault else made.seconds
 
         if self._example:
             tune(call, list(map(length, self._example)), self.batcher)
+        return failed_size if failed_size > 1 and self._check_example() else None
 
     def _check_example(self) -> Failure | None:
         if not self._example:

@@ -51,8 +51,9 @@ def start(brief: WorkerBrief, queue: Queue, pulse: Pulse) -> tuple[Runner, Ready
         how = "measured" if brief.tunes and outputs else "not measured"
         if profile and profile.samples:
             how = "remembered"
-        if how == "measured":
-            runner.tune(config.batch_size)
+        if how == "measured" and (too_many := runner.tune(config.batch_size)):
+            pulse.begin_call(too_many)  # It counts as a crash in that call, so the next worker stays below it.
+            raise SystemExit(f"{name}.py can no longer run the example after a call with {too_many} inputs")
     # Only now, so that the stages measure one after another and do not disturb each other.
     queue.leave_example(brief.stage + 1, outputs[: len(example)])
 

@@ -31,7 +31,8 @@ class Diagnosis:
             self._frozen_at, self._last_frozen = self._frozen_at or now, now
             return Loss(Cause.SILENT, "was frozen") if now - self._frozen_at > _FROZEN_SECONDS else None
         self._frozen_at = None
-        if not ready:
+        # Loading and the first call, which may compile the model, take what they need. Trying out a size does not.
+        if not ready and not (began and cells[Pulse.CALL_CPU] and cells[Pulse.CALL_SIZE] > 1):
             return None
         if began:
             # An input is not to blame for the time that its worker spent frozen.

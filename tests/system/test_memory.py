@@ -59,16 +59,21 @@ def test_a_batch_too_large_is_halved_and_the_ceiling_outlasts_a_restart(serve):
     assert sizes_for_32(serve()) == [4] * 8
 
 
-def test_a_crash_while_measuring_lowers_the_size_and_the_start_goes_on(serve):
-    source = """
-        import os, probe
+@pytest.mark.parametrize("fault", ["os._exit(1)", "time.sleep(600)", "broken.append(True)"])
+def test_a_crash_a_hang_or_a_broken_model_while_measuring_lowers_the_size_and_the_start_goes_on(serve, fault):
+    source = f"""
+        import os, time, probe
+
+        broken = []
 
         def predictor(inputs):
             if len(inputs) > 4:
-                probe.note("crashes", len(inputs))
-                os._exit(1)
+                probe.note("faults", len(inputs))
+                {fault}
+            assert not broken
             return inputs
     """
-    server = serve(source, example=["a"])
+    server = serve(source, example=["a"], config={"stages": {"default": {"timeout": 2, "attempts": 1}}})
+    assert server.predict(["alone"])["outputs"] == ["alone"]
     assert server.predict(list(range(40)))["outputs"] == list(range(40))
-    assert server.notes("crashes") == [8]
+    assert server.notes("faults") == [8]
