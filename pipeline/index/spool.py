@@ -7,6 +7,7 @@ the write lock, a file with a real name that no record refers to is litter.
 import contextlib
 import mmap
 import os
+import re
 import weakref
 from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
@@ -20,6 +21,8 @@ _BULK = 1_000_000
 _ALIGN = 64
 _MAP_FROM = 262_144
 _MOST_MAPS = 256  # Each holds a descriptor for as long as a predictor keeps the array.
+_PUBLISHED = re.compile(r"[0-9a-f]{24}")
+_DRAFT = re.compile(r"[0-9a-f]{24}\.([0-9]+)\.draft")
 
 
 class Draft(msgspec.Struct, frozen=True, gc=False):
@@ -83,11 +86,7 @@ class Spool:
             return
         os.rename(self._draft_path(draft.file), f"{self._folder}/{draft.file}")
         if self._sync:
-            descriptor = os.open(self._folder, os.O_RDONLY)
-            try:
-                os.fsync(descriptor)
-            finally:
-                os.close(descriptor)
+            sync_folder(self._folder)
 
     def discard(self, draft: Draft) -> None:
         """Removes the file if it was never published."""
@@ -101,12 +100,11 @@ class Spool:
                 os.unlink(f"{self._folder}/{file}")
 
     def published(self) -> list[str]:
-        return [name for name in os.listdir(self._folder) if "." not in name]
+        return list(filter(_PUBLISHED.fullmatch, os.listdir(self._folder)))
 
     def drafts(self) -> dict[str, int]:
         """Each draft's name and the pid of its writer."""
-        names = (name for name in os.listdir(self._folder) if name.endswith(".draft"))
-        return {name: int(name.split(".")[1]) for name in names}
+        return {match[0]: int(match[1]) for match in map(_DRAFT.fullmatch, os.listdir(self._folder)) if match}
 
     def read(self, file: str, place: bytes) -> Pieces:
         spans = msgspec.msgpack.decode(place, type=list[tuple[int, int]])
@@ -129,6 +127,15 @@ class Spool:
 
     def _draft_path(self, file: str) -> str:
         return f"{self._folder}/{file}.{os.getpid()}.draft"
+
+
+def sync_folder(folder: str | Path) -> None:
+    """Makes the names in it survive a power cut."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
 
 
 class SpooledValue(msgspec.Struct, frozen=True, gc=False):

@@ -14,7 +14,7 @@ import msgspec
 
 from pipeline.core.config import Config
 from pipeline.core.values import Encoded, length
-from pipeline.index.contract import Busy, DiskFull
+from pipeline.index.contract import Busy, DiskFull, LeaseLost
 from pipeline.index.doorbell import Doorbell
 from pipeline.index.room import Room
 from pipeline.index.spool import Draft, Spool
@@ -31,6 +31,7 @@ class Database:
         self.path = state / "index.db"
         self.clock = clock
         self.blocking = blocking
+        self.connection = apsw.Connection(str(self.path), flags=apsw.SQLITE_OPEN_READWRITE | apsw.SQLITE_OPEN_NOMUTEX)
         self.room = Room(state)
         self.spool = Spool(state / "spool", sync=config.durability == "power")
         self.bells = [Doorbell(state / "bells" / str(stage)) for stage in range(len(config.stages))]
@@ -39,7 +40,6 @@ class Database:
         self._decode_ledger = msgspec.msgpack.Decoder(Ledger).decode
         # SQLite's own lock makes its waiters sleep and try again; this one wakes them when it is free.
         self._lock = os.open(state / "write.lock", os.O_RDWR | os.O_CREAT, 0o600)
-        self.connection = apsw.Connection(str(self.path), flags=apsw.SQLITE_OPEN_READWRITE | apsw.SQLITE_OPEN_NOMUTEX)
         self.connection.set_busy_handler(self._on_busy)
         self._cursor = self.connection.cursor()
 
@@ -188,6 +188,10 @@ class Transaction:
                 db.rows("ROLLBACK")
         finally:
             db.unlock()
-        if self._draft is not None:
-            db.spool.discard(self._draft)  # One that was published already is left for the search for litter.
+        if self._draft is not None and self._draft.file is not None:
+            db.spool.discard(self._draft)
+            # After any other error the commit may have happened, and the search for litter decides. These cannot
+            # wait for that search: each new try would leave one more copy on a disk that is full already.
+            if isinstance(explained, DiskFull | LeaseLost):
+                db.spool.remove([self._draft.file])
         return explained

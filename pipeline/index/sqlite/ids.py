@@ -19,6 +19,12 @@ def number_of(id: str) -> int:
     return int(digits, 16) if len(id) == _LENGTH and id.isascii() and not digits.strip("0123456789abcdef") else 0
 
 
+def parts(id: str) -> tuple[int, str]:
+    """The row number and the token. Text that is no id stays out of SQL, which cannot take all text."""
+    number = number_of(id)
+    return number, id[:TOKEN_LENGTH] if number else ""
+
+
 def bound(numbers: Iterable[int]) -> object:
     """Row numbers as the argument of `carray`. There must be at least one."""
     return apsw.carray(array("q", numbers), flags=apsw.SQLITE_CARRAY_INT64)

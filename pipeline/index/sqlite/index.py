@@ -1,19 +1,26 @@
 """Opening the index."""
 
+import contextlib
+import fcntl
 import os
 import time
 from collections.abc import Callable
 from pathlib import Path
 
 import apsw
+import msgspec
 
 from pipeline.core.config import Config
+from pipeline.core.errors import SetupError
+from pipeline.index.spool import Spool, sync_folder
 from pipeline.index.sqlite import schema
 from pipeline.index.sqlite.database import Database
 from pipeline.index.sqlite.intake import SqliteIntake
 from pipeline.index.sqlite.queue import SqliteQueue
 from pipeline.index.sqlite.upkeep import SqliteUpkeep
 from pipeline.index.sqlite.views import SqliteViews
+
+_SMALLEST_PAGE = 512
 
 
 class SqliteIndex(SqliteQueue, SqliteIntake, SqliteViews, SqliteUpkeep):
@@ -33,24 +40,45 @@ def prepare(config: Config) -> None:
     """Creates the index, or checks and migrates it. Call it before this process has any handle open."""
     schema.require_safe_sqlite()
     state = Path(config.state)
-    path, wal = state / "index.db", state / "index.db-wal"
-    for folder in (state, state / "spool", state / "bells"):
-        folder.mkdir(0o700, parents=True, exist_ok=True)
-    if not _has_content(path):
-        if _has_content(wal) or any((state / "spool").iterdir()):
-            raise schema.damaged(path, "it is missing or empty, but files that belong to it are there")
-        os.close(os.open(path, os.O_WRONLY | os.O_CREAT, 0o600))
-    db = Database(config, blocking=True, clock=time.monotonic)
+    path = state / "index.db"
     try:
-        db.connection.config(apsw.SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, 1)  # A file that is refused stays as it is.
-        db.lock()
-        schema.migrate(db.connection, path)
-        schema.check(db.connection, path)
-    except apsw.Error as error:
-        raise db.explain(error) from None
-    finally:
-        db.close()
+        for folder in (state, state / "spool", state / "bells"):
+            folder.mkdir(0o700, parents=True, exist_ok=True)
+        with open(os.open(state / "write.lock", os.O_RDWR | os.O_CREAT, 0o600), "rb") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if not path.exists():
+                _create(path)
+            _bring_up_to_date(config, path)
+    except (OSError, apsw.CantOpenError, apsw.ReadOnlyError, apsw.IOError, apsw.FullError) as error:
+        raise SetupError(
+            f"cannot use {path} ({error}); check its permissions and its disk, or set `state` to another folder."
+        ) from None
 
 
-def _has_content(path: Path) -> bool:
-    return path.exists() and path.stat().st_size > 0
+def _create(path: Path) -> None:
+    """The file takes its name only once it is whole, so an empty one is always damage and never a fresh start."""
+    wal = Path(f"{path}-wal")
+    if (wal.exists() and wal.stat().st_size) or Spool(path.parent / "spool", sync=False).published():
+        raise schema.damaged(path, "it is missing, but files that belong to it are there")
+    for left in path.parent.glob(f".{path.name}.new*"):
+        left.unlink()
+    draft = path.with_name(f".{path.name}.new")
+    draft.touch(0o600)
+    with contextlib.closing(apsw.Connection(str(draft))) as connection:
+        connection.pragma("application_id", schema.APPLICATION_ID)
+    draft.rename(path)
+    sync_folder(path.parent)
+
+
+def _bring_up_to_date(config: Config, path: Path) -> None:
+    if path.is_file() and path.stat().st_size < _SMALLEST_PAGE:
+        # SQLite could take it for a new database, and delete the WAL beside it.
+        raise schema.damaged(path, "it is empty or cut short")
+    with contextlib.closing(Database(config, blocking=True, clock=time.monotonic)) as db:
+        try:
+            db.connection.config(apsw.SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, 1)  # A file that is refused stays as it is.
+            schema.migrate(db.connection, path)
+            schema.check(db.connection, path)
+            db.ledger()
+        except (apsw.Error, msgspec.DecodeError) as error:
+            raise db.explain(error) from None

@@ -10,7 +10,7 @@ from pipeline.core.tally import SECONDS
 from pipeline.index.contract import Conflict
 from pipeline.index.sqlite import claims, moves
 from pipeline.index.sqlite.database import Database, Transaction
-from pipeline.index.sqlite.ids import TOKEN_LENGTH, number_of, public_id
+from pipeline.index.sqlite.ids import TOKEN_LENGTH, parts, public_id
 from pipeline.index.sqlite.ledger import Ledger
 
 _INSERT_JOB = """
@@ -21,7 +21,7 @@ VALUES (?1, ?2, ?3, ?4, ?4, 0, ?5, 0, ?6 + ?7, ?6, ?7, ?8, ?9, ?10)
 _INSERT_RECORD = """
 INSERT INTO records (id, job, stage, priority, deadline, since, size, file, value) VALUES (?, ?, 0, ?, ?, ?, ?, ?, ?)
 """
-_END_EMPTY = "UPDATE jobs SET state = 1, phase = 2, due = opened, finished_at = created_at WHERE id = ?"
+_END_EMPTY = "UPDATE jobs SET state = 1, phase = iif(brief, 1, 2), due = opened, finished_at = created_at WHERE id = ?"
 
 
 class SqliteIntake:
@@ -121,7 +121,7 @@ class SqliteIntake:
         with Transaction(self._db):
             self._db.each(
                 "UPDATE jobs SET brief = 0, phase = iif(phase = 0, 0, 2) WHERE id = ? AND token = ?",
-                [(number_of(id), id[:TOKEN_LENGTH]) for id in ids],
+                map(parts, ids),
             )
 
 
@@ -133,7 +133,7 @@ def cancel_job(tx: Transaction, number: int, total: int, reason: str) -> None:
 
 def _find(tx: Transaction, id: str) -> tuple[int, int, int, int, float] | None:
     sql = "SELECT id, total, open, chain, queue_timeout FROM jobs WHERE id = ? AND token = ?"
-    return next(iter(tx.db.rows(sql, (number_of(id), id[:TOKEN_LENGTH]))), None)
+    return next(iter(tx.db.rows(sql, parts(id))), None)
 
 
 def _job_with_key(db: Database, key: str) -> tuple[str, bytes | None] | None:

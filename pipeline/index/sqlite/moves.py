@@ -6,6 +6,7 @@ from collections.abc import Collection, Sequence
 import msgspec
 
 from pipeline.core import trail
+from pipeline.core.backlog import BATCH_BYTES
 from pipeline.core.records import Record
 from pipeline.core.states import Code, Failure, Loss, State, Suspicion, after_loss
 from pipeline.core.tally import SECONDS
@@ -62,8 +63,11 @@ def fail(tx: Transaction, records: Sequence[Record], failure: Failure) -> None:
     """Ends records where they are. They keep their values, for a retry."""
     if not records:
         return
-    state, stored = failure.state, msgspec.msgpack.encode(failure)
+    state = failure.state
+    stored = msgspec.msgpack.encode(Failure(failure.code, _storable(failure.message), _storable(failure.traceback)))
     for stage in {record.stage for record in records}:
+        if stage and tx.ledger.loads[stage].bytes > BATCH_BYTES:
+            tx.rings.add(stage - 1)  # It may have paused for these records.
         _leave(tx, [record for record in records if record.stage == stage], state)
     tx.db.each(
         "UPDATE records SET state = ?, failure = ?, trail = ? WHERE id = ?",
@@ -114,6 +118,11 @@ def forget(tx: Transaction, spans: Sequence[tuple[int, int]]) -> None:
         tx.released.update(file for (file,) in files)
     tx.db.each("DELETE FROM records WHERE id >= ? AND id < ?", spans)
     tx.db.each("DELETE FROM jobs WHERE id >= ? AND id < ?", spans)
+
+
+def _storable(text: str) -> str:
+    """An exception's text can hold lone surrogates, from a file name for instance."""
+    return text.encode(errors="backslashreplace").decode()
 
 
 def _leave(tx: Transaction, records: Sequence[Record], state: State) -> None:

@@ -1,5 +1,6 @@
 """The workers' operations."""
 
+import os
 from collections.abc import Sequence
 
 import msgspec
@@ -23,7 +24,8 @@ WHERE state = 0 AND stage = ? ORDER BY priority DESC, id LIMIT ?
 class SqliteQueue:
     def __init__(self, db: Database) -> None:
         self._db = db
-        self._claims_made = 0
+        # A worker may come back through another handle, whose claims must not have the numbers of this one's.
+        self._last_claim = int.from_bytes(os.urandom(7))
         self._counted_until: dict[str, float] = {}
 
     def register(self, worker: Worker) -> None:
@@ -95,13 +97,13 @@ class SqliteQueue:
             records = [record for record in records if record.deadline > tx.now]
             if not records:
                 return Idle(0.0)
-        self._claims_made += 1
-        claims.add(tx.db, worker.name, self._claims_made, stage, [record.id for record in records])
+        self._last_claim += 1
+        claims.add(tx.db, worker.name, self._last_claim, stage, [record.id for record in records])
         if load.workers > 1 and load.records > len(held) + len(records):
             tx.rings.add(stage)
         if stage and load.bytes > BATCH_BYTES:
             tx.rings.add(stage - 1)
-        return Batch(self._claims_made, tx.now, records)
+        return Batch(self._last_claim, tx.now, records)
 
 
 def recount_workers(tx: Transaction) -> None:

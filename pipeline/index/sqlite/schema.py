@@ -78,7 +78,7 @@ CREATE TABLE examples (stage INTEGER PRIMARY KEY, content BLOB NOT NULL);
 """
 
 MIGRATIONS = (_FORMAT_1,)
-"""Entry n turns format n into format n + 1; format 0 is an empty file. Released entries never change."""
+"""Entry n turns format n into format n + 1; format 0 has no tables. Released entries never change."""
 
 
 def damaged(path: Path, cause: object) -> Damaged:
@@ -97,8 +97,7 @@ def require_safe_sqlite() -> None:
 def migrate(connection: apsw.Connection, path: Path) -> None:
     """Brings the file to the present format. The caller holds the write lock."""
     version = connection.pragma("user_version")
-    is_new = version == 0 and not connection.execute("SELECT 1 FROM sqlite_schema").fetchall()
-    if not is_new and connection.pragma("application_id") != APPLICATION_ID:
+    if connection.pragma("application_id") != APPLICATION_ID:
         raise damaged(path, "it is some other program's database")
     if version > len(MIGRATIONS):
         raise SetupError(
@@ -110,7 +109,6 @@ def migrate(connection: apsw.Connection, path: Path) -> None:
     for reached, script in enumerate(MIGRATIONS[version:], version + 1):
         with connection:
             connection.execute(script)
-            connection.pragma("application_id", APPLICATION_ID)
             connection.pragma("user_version", reached)
 
 

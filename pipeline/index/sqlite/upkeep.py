@@ -71,15 +71,15 @@ class SqliteUpkeep:
 
     def tidy(self) -> None:
         db = self._db
+        if db.clock() >= self._search_at:  # First, because it needs no room and may make some for the rest.
+            self._search_at = db.clock() + _SEARCH_EVERY
+            self._remove_litter()
         with Reading(db):
             ledger = db.ledger()
         self._checkpoint()
         if db.now(ledger) - ledger.clock > _STAMP_EVERY:
             with Transaction(db):
                 pass  # Any write stores the clock.
-        if db.clock() >= self._search_at:
-            self._remove_litter()
-            self._search_at = db.clock() + _SEARCH_EVERY
 
     def wake(self) -> None:
         for bell in self._db.bells:
@@ -134,6 +134,7 @@ class SqliteUpkeep:
             suspects = [file for file in published if not db.refers_to(file)]
         if suspects:
             with Transaction(db) as tx:
+                tx.ledger_changed = False
                 tx.released.update(suspects)
 
 

@@ -23,6 +23,7 @@ FROM {_BY_NUMBER} CROSS JOIN records r ON r.id >= j.id AND r.id < j.id + j.total
 """
 _LANE = "FROM records INDEXED BY records_queue WHERE state = 0 AND stage = ?1 AND priority = ?2"
 _COUNTED_EXACTLY = 64
+_ABOVE_ALL = 1 << 62
 _AHEAD = f"""
 SELECT (SELECT count(*) FROM (SELECT 1 {_LANE} AND id < ?3 LIMIT ?4)),
     (SELECT min(id) {_LANE}), (SELECT max(id) {_LANE})
@@ -57,7 +58,7 @@ class SqliteViews:
     def page(self, status: Status | None, start: int | None, limit: int) -> Page:
         jobs: list[Job] = []
         with Reading(self._db) as db:
-            below = (1 << 62) if start is None else start + 1
+            below = _ABOVE_ALL if start is None else min(max(start + 1, 0), _ABOVE_ALL)
             numbers = _numbers(db, status, below, limit + 1)
             for at in range(0, len(numbers), limit + 1):
                 rows = db.rows(f"SELECT {_JOB} FROM {_BY_NUMBER}", (bound(numbers[at : at + limit + 1]),))
@@ -162,7 +163,7 @@ def _first_arrivals(db: Database, stage: int, held: set[int]) -> list[float]:
     """For each priority, when its first waiting record came to the stage."""
     arrivals = []
     below = "SELECT max(priority) FROM records INDEXED BY records_queue WHERE state = 0 AND stage = ? AND priority < ?"
-    priority = 1 << 62
+    priority = _ABOVE_ALL
     while (priority := db.rows(below, (stage, priority))[0][0]) is not None:
         rows = db.rows(f"SELECT id, since {_LANE} ORDER BY id LIMIT ?3", (stage, priority, len(held) + 1))
         arrivals += [since for id, since in rows if id not in held]
