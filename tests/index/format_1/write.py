@@ -1,0 +1,68 @@
+"""Writes the state folder beside it: `python -m tests.index.format_1.write`.
+
+Once format 1 is released, this must not be run again: the folder stands for what users have on their disks.
+"""
+
+import json
+import shutil
+from pathlib import Path
+
+import msgspec
+
+from pipeline.core.states import Code, Failure
+from pipeline.core.values import JSON, tagged
+from pipeline.http.body.submission import Submission, fingerprint
+from pipeline.index.sqlite.schema import MIGRATIONS
+from pipeline.stage.encoding import for_caller, for_next_stage
+from tests.index.rig import Rig, stages
+from tests.index.sqlite.opening import connect
+
+HERE = Path(__file__).parent
+
+
+def write(rig):
+    ids = {}
+
+    def submit(name, *inputs, **fields):
+        ids[name] = rig.submit(*[tagged(JSON, msgspec.json.encode(value)) for value in inputs], **fields)
+
+    def between(*texts):
+        return [for_next_stage((text, "stored")) for text in texts]
+
+    submit("empty")
+    submit("succeeded", "a", "b")
+    rig.run(0, *between("a", "b"))
+    rig.run(1, for_caller({"text": "a"}), for_caller("b" * 17_000))
+    digest = fingerprint(Submission([msgspec.Raw(b'"c"')], False, None, None, 0))
+    submit("keyed", "c", key="order-1", fingerprint=digest)
+    rig.run(0, *between("c"))
+    rig.run(1, for_caller("C"))
+    submit("failed", "d", "e")
+    rig.run(0, *between("d", "e"))
+    rig.run(1, for_caller("D"), Failure(Code.PREDICTOR_ERROR, "ValueError: no text", "Traceback"))
+    submit("timed_out", "f", queue_timeout=600)
+    rig.time += 600
+    rig.index.expire()
+    submit("cancelled", "g")
+    rig.index.cancel(ids["cancelled"])
+    submit("later", "h", "i")
+    rig.run(0, *between("h", "i" * 17_000))
+    submit("held", "j", "k")
+    rig.hold(0)
+    submit("queued", "l", "m")
+    return ids
+
+
+def main():
+    assert len(MIGRATIONS) == 1, "this code no longer writes format 1"
+    state = HERE / "state"
+    shutil.rmtree(state, ignore_errors=True)
+    rig = Rig(connect, state, stages=stages("predictor_1", "predictor_2"))
+    (HERE / "ids.json").write_text(json.dumps(write(rig), indent=2) + "\n")
+    rig.close()
+    shutil.rmtree(state / "bells")
+    (state / "write.lock").unlink()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,56 @@
+"""A state folder from format 1, with a job in every state, is served by today's code."""
+
+import json
+import shutil
+from pathlib import Path
+
+STORED = Path(__file__).parent / "format_1"
+
+FIRST = """
+    import probe
+
+    def predictor(inputs):
+        probe.note("first", inputs)
+        return [(text, "fresh") for text in inputs]
+"""
+SECOND = """
+    def predictor(inputs):
+        return [f"{text} {origin}" for text, origin in inputs]
+"""
+JOBS = {
+    "empty": ("succeeded", [], []),
+    "succeeded": ("succeeded", [{"text": "a"}, "b" * 17_000], []),
+    "keyed": ("succeeded", ["C"], []),
+    "failed": ("failed", ["D", None], [(1, "predictor_2", "predictor_error")]),
+    "timed_out": ("timed_out", [None], [(0, "predictor_1", "queue_timeout")]),
+    "cancelled": ("cancelled", [None], [(0, "predictor_1", "cancelled")]),
+    "later": ("succeeded", ["h stored", "i" * 17_000 + " stored"], []),
+    "held": ("succeeded", ["j fresh", "k fresh"], []),
+    "queued": ("succeeded", ["l fresh", "m fresh"], []),
+}
+
+
+def summary(job):
+    errors = [(error["index"], error["stage"], error["code"]) for error in job["errors"]]
+    return job["status"], job["outputs"], errors
+
+
+def test_every_job_of_format_1_is_whole_and_ends_rightly(serve, tmp_path):
+    ids = json.loads((STORED / "ids.json").read_text())
+    shutil.copytree(STORED / "state", tmp_path / "model" / ".pipeline")
+    served = serve(FIRST, SECOND)
+
+    assert {name: summary(served.result(id)) for name, id in ids.items()} == JOBS
+    assert served.notes("first")[:2] == [["j"], ["k"]]
+    assert [(stage["name"], stage["ran"]) for stage in served.job(ids["succeeded"])["stages"]] == [
+        ("predictor_1", 0.5),
+        ("predictor_2", 0.5),
+    ]
+    assert served.metric("pipeline_jobs_total", status="succeeded") == 6
+
+    again = served.http.post("/jobs", json={"inputs": ["c"]}, headers={"Idempotency-Key": "order-1"})
+    assert again.json()["id"] == ids["keyed"]
+    for name, outputs in {"failed": ["D", "e stored"], "timed_out": ["f fresh"], "cancelled": ["g fresh"]}.items():
+        served.http.post(f"/jobs/{ids[name]}/retry").raise_for_status()
+        assert summary(served.result(ids[name])) == ("succeeded", outputs, [])
+    assert served.predict(["n"])["outputs"] == ["n fresh"]
