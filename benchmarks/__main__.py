@@ -3,11 +3,18 @@
 import argparse
 import sys
 
-from benchmarks import arrivals, compare, footprint, polling
+from benchmarks import arrivals, compare, footprint, growth, housework, polling
 from benchmarks.report import progress
 from benchmarks.servers import ServerError
 
-SECTIONS = {"footprint": footprint.main, "compare": compare.main, "arrivals": arrivals.main, "polling": polling.main}
+SECTIONS = {
+    "footprint": footprint.main,
+    "compare": compare.main,
+    "arrivals": arrivals.main,
+    "polling": polling.main,
+    "growth": growth.main,
+    "housework": housework.main,
+}
 
 
 def main() -> int:

@@ -9,7 +9,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -67,11 +67,18 @@ def _output_of_job(job: Any) -> Any:
 OURS = Dialect("/predict", "/health/ready", lambda value: {"inputs": [value]}, _output_of_job)
 
 
-def ours(folder: Path, environment: Mapping[str, str] | None = None) -> contextlib.AbstractContextManager[Server]:
+def ours(
+    folder: Path, environment: Mapping[str, str] | None = None, ready_path: str = OURS.ready_path
+) -> contextlib.AbstractContextManager[Server]:
     """`pipeline serve` on the folder. Entering again with the same folder is a restart."""
     port = free_port()
     arguments = [sys.executable, "-m", "pipeline", "serve", str(folder), "--port", str(port)]
-    return running([Command(arguments, {**(environment or {}), "PIPELINE_HOST": HOST})], folder, port, OURS)
+    return running(
+        [Command(arguments, {**(environment or {}), "PIPELINE_HOST": HOST})],
+        folder,
+        port,
+        replace(OURS, ready_path=ready_path),
+    )
 
 
 def free_port() -> int:
