@@ -1,36 +1,76 @@
 """Bounds on what a connection can take before, between and after its requests. uvicorn has none of its own."""
 
+import fcntl
+import socket
+import sys
+import termios
+from collections import deque
 from collections.abc import Iterable
 
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+import httptools
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
 from pipeline.http.problems import MEDIA_TYPE, Problem
 
 PATIENCE = 20.0
 
 _LONGEST_HEAD = 65_536
+_STEP = 16_384
+_SO_NWRITE = 0x1024  # macOS has it, but Python does not name it.
 
 
 class Connection(HttpToolsProtocol):
     _head_bytes = 0
+    """Bytes since the last end of a head or piece of a body. The parser keeps them all, trailers too."""
+    _overtaken: deque[RequestResponseCycle] | None = None
+    """Requests that were still open when a pipelined one came. uvicorn tells only the last that the caller left."""
     _progress: object = None
     _stalled_since = 0.0
 
     def data_received(self, data: bytes) -> None:
-        super().data_received(data)
-        if self.scope is None or (self.cycle is not None and self.cycle.scope is self.scope):
-            self._head_bytes = 0
+        if len(data) > _STEP:  # One read can hold a whole head of four times the limit.
+            for start in range(0, len(data), _STEP):
+                if not self.transport.is_closing():
+                    self.data_received(data[start : start + _STEP])
             return
+        self._unset_keepalive_if_required()
         self._head_bytes += len(data)
-        if self._head_bytes > _LONGEST_HEAD and not self.transport.is_closing():
+        while data:
+            try:
+                self.parser.feed_data(data)
+                break
+            except httptools.HttpParserUpgrade as upgrade:
+                data = self._decline_upgrade() + data[upgrade.args[0] :] if self._should_upgrade() else b""
+            except httptools.HttpParserError:
+                self._refuse(Problem(400, "The request is not valid HTTP/1.1."))
+                return
+        if self._head_bytes > _LONGEST_HEAD:
             self._refuse(Problem(431, f"The request line and headers are longer than {_LONGEST_HEAD} bytes."))
 
-    def send_400_response(self, msg: str) -> None:
-        self._refuse(Problem(400, "The request is not valid HTTP/1.1."))
+    def on_headers_complete(self) -> None:
+        self._head_bytes = 0
+        if self.cycle is not None and not self.cycle.response_complete:
+            overtaken = self._overtaken = self._overtaken or deque()
+            overtaken.append(self.cycle)
+            while overtaken[0].response_complete:
+                overtaken.popleft()
+        HttpToolsProtocol.on_headers_complete(self)
+
+    def on_body(self, body: bytes) -> None:
+        self._head_bytes = 0
+        HttpToolsProtocol.on_body(self, body)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        for cycle in self._overtaken or ():
+            cycle.disconnected = True
+            cycle.message_event.set()
+        super().connection_lost(exc)
 
     def check_progress(self, now: float) -> None:
         """Cuts off a caller who never ends its headers, goes on with an upload that was refused, or does not read."""
-        unsent = self.transport.get_write_buffer_size()
+        if unsent := self.transport.get_write_buffer_size():
+            # The kernel asks for more only when megabytes have gone, which can take a steady reader minutes.
+            unsent += _unsent_in_kernel(self.transport.get_extra_info("socket"))
         is_served = self.cycle is not None and not self.cycle.response_complete
         is_resting = self.timeout_keep_alive_task is not None
         progress = (self.cycle, unsent)
@@ -38,6 +78,20 @@ class Connection(HttpToolsProtocol):
             self._progress, self._stalled_since = progress, now
         elif now - self._stalled_since > PATIENCE:
             self.transport.abort()
+
+    def _should_upgrade(self) -> bool:
+        """While this holds, uvicorn leaves the request to us."""
+        return any(name == b"upgrade" for name, _ in self.headers)
+
+    def _decline_upgrade(self) -> bytes:
+        """The request's head without its offer, to be parsed again.
+
+        Java's client and `curl --http2` offer HTTP/2 with a request, and the parser then drops the body.
+        """
+        lines = [b"%s %s HTTP/%s" % (self.parser.get_method(), self.url, self.parser.get_http_version().encode())]
+        lines += [b"%s: %s" % header for header in self.headers if header[0] != b"upgrade"]
+        self.parser = httptools.HttpRequestParser(self)
+        return b"\r\n".join([*lines, b"", b""])
 
     def _refuse(self, problem: Problem) -> None:
         body = bytes(problem.response().body)
@@ -50,3 +104,12 @@ def cut_off_stalled(connections: Iterable[object], now: float) -> None:
     for connection in list(connections):
         if isinstance(connection, Connection):
             connection.check_progress(now)
+
+
+def _unsent_in_kernel(peer: socket.socket) -> int:
+    try:
+        if sys.platform == "darwin":
+            return peer.getsockopt(socket.SOL_SOCKET, _SO_NWRITE)
+        return int.from_bytes(fcntl.ioctl(peer.fileno(), termios.TIOCOUTQ, bytes(4)), sys.byteorder)
+    except (OSError, ValueError):  # It has just closed.
+        return 0
