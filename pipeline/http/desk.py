@@ -89,10 +89,7 @@ class Desk:
                 admitted.append((admission, waiter))
             elif not waiter.answer.done():
                 waiter.answer.set_exception(self._problem(admission))
-        try:
-            self._watcher.add(admitted, may_have_ended=may_have_ended)
-        except Exception as error:
-            _refuse(group, error)
+        self._watcher.add(admitted, may_have_ended=may_have_ended)
 
     def _problem(self, refusal: QueueFull | KeyReused) -> Problem:
         if isinstance(refusal, KeyReused):

@@ -1,6 +1,11 @@
-"""One watcher for all the callers who wait for a job."""
+"""One watcher for all the callers who wait for a job.
+
+It runs in callbacks of the event loop, where an error would reach nobody or end the server. So a read that fails
+becomes the answer of those for whom it was made.
+"""
 
 import asyncio
+import contextlib
 from collections.abc import Callable, Collection
 
 from starlette.requests import ClientDisconnect
@@ -60,7 +65,8 @@ class Watcher:
             self._fresh.append(waiter)
             if waiter.seconds is not None:
                 self._set_timer(waiter, waiter.seconds)
-        self._answer(at_once)
+        if at_once:
+            self._answer(at_once)
         if may_have_ended:
             self._look([id for id, _ in callers])
 
@@ -73,7 +79,10 @@ class Watcher:
         self._lingering, self._fresh = self._fresh, []
         self._turns += 1
         if self._waiting and self._turns % _TURNS_BETWEEN_POLLS == 0:
-            self._look(self._jobs.ended(list(self._waiting)))
+            ids = list(self._waiting)
+            with contextlib.suppress(Exception):  # Reading them all finds out whom the fault concerns.
+                ids = self._jobs.ended(ids)
+            self._look(ids)
 
     def close(self) -> None:
         """Answers everybody with their job as it is now."""
@@ -89,18 +98,23 @@ class Watcher:
         waiting = self._waiting
         if not (wanted := {id for id in ids if id in waiting}):
             return
-        jobs = {job.id: job for job in self._jobs.read(wanted)}
+        jobs = self._read(wanted)
         for id in wanted:
-            if (job := jobs.get(id)) is None or job.finished_at is not None:
-                for waiter in waiting.pop(id):
-                    if not waiter.answer.done():
-                        waiter.answer.set_result(job)
+            if not isinstance(job := jobs.get(id), Job) or job.finished_at is not None:
+                _tell(waiting.pop(id), job)
 
     def _answer(self, waiters: Collection[Waiter]) -> None:
-        jobs = {job.id: job for job in self._jobs.read([waiter.id for waiter in waiters])}
+        jobs = self._read([waiter.id for waiter in waiters])
         for waiter in waiters:
-            if not waiter.answer.done():
-                waiter.answer.set_result(jobs.get(waiter.id))
+            _tell([waiter], jobs.get(waiter.id))
+
+    def _read(self, ids: Collection[str]) -> dict[str, Job | Exception]:
+        try:
+            return {job.id: job for job in self._jobs.read(ids)}
+        except Exception as error:
+            if len(ids) <= 1:
+                return dict.fromkeys(ids, error)
+        return {id: job for one in ids for id, job in self._read([one]).items()}
 
     def _set_timer(self, waiter: Waiter, seconds: float) -> None:
         timer = self.loop.call_later(seconds, self._release, waiter, lambda: self._answer([waiter]))
@@ -122,3 +136,13 @@ class Watcher:
         self._waiting[waiter.id].remove(waiter)
         if not self._waiting[waiter.id]:
             del self._waiting[waiter.id]
+
+
+def _tell(waiters: Collection[Waiter], outcome: Job | Exception | None) -> None:
+    for waiter in waiters:
+        if waiter.answer.done():
+            continue
+        if isinstance(outcome, Exception):
+            waiter.answer.set_exception(outcome)
+        else:
+            waiter.answer.set_result(outcome)
