@@ -12,6 +12,8 @@ from pipeline.http.problems import Problem
 LONGEST_WAIT = 3600
 LONGEST_KEY = 255
 
+_MOST_PARAMETERS = 100
+
 Headers: TypeAlias = Mapping[bytes, bytes]
 
 
@@ -21,6 +23,8 @@ def quoted(text: str) -> str:
 
 def query(raw: bytes, names: Sequence[str]) -> dict[str, str]:
     """A proxy or a cache may add parameters of its own, so only one that looks like a slip is refused."""
+    if raw.count(b"&") >= _MOST_PARAMETERS:  # Looking for a slip in each would hold up the event loop.
+        raise Problem(400, f"The query has more than {_MOST_PARAMETERS} parameters.")
     found: dict[str, str] = {}
     for name, value in parse_qsl(raw.decode("latin-1"), keep_blank_values=True):
         if name.lower() in found:
