@@ -20,6 +20,9 @@ ENDINGS: dict[int, Status] = {
 BRIEF_SECONDS = 10.0
 """How long the success of a brief job is kept, unless `keep_results` is shorter."""
 
+EXACT_POSITIONS = 64
+"""A queue position below this is exact. One further back is an estimate, so that polling a long queue stays cheap."""
+
 
 class NewJob(Struct, frozen=True, gc=False):
     inputs: Sequence[Encoded]

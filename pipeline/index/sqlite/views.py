@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from pipeline.core.jobs import ENDINGS, Job, Page, Result, Status
+from pipeline.core.jobs import ENDINGS, EXACT_POSITIONS, Job, Page, Result, Status
 from pipeline.core.records import Worker
 from pipeline.core.states import Failure, State
 from pipeline.core.tally import Snapshot, StageNow
@@ -22,7 +22,6 @@ SELECT r.job, r.stage, r.size, r.trail, r.failure, r.file, iif(r.state = 1, r.va
 FROM {_BY_NUMBER} CROSS JOIN records r ON r.id >= j.id AND r.id < j.id + j.total
 """
 _LANE = "FROM records INDEXED BY records_queue WHERE state = 0 AND stage = ?1 AND priority = ?2"
-_COUNTED_EXACTLY = 64
 _ABOVE_ALL = 1 << 62
 _AHEAD = f"""
 SELECT (SELECT count(*) FROM (SELECT 1 {_LANE} AND id < ?3 LIMIT ?4)),
@@ -132,10 +131,10 @@ class _Line:
         db, held = self._db, self._held
         # A batch always takes the oldest record, so a large job that has begun shows it near its start.
         sql = "SELECT priority, max(stage) FROM records WHERE id >= ? AND id < ?"
-        [(priority, furthest)] = db.rows(sql, (number, number + min(total, _COUNTED_EXACTLY)))
+        [(priority, furthest)] = db.rows(sql, (number, number + min(total, EXACT_POSITIONS)))
         if furthest or any(number <= id < number + total for id in held):
             return None
-        most = _COUNTED_EXACTLY + len(held)
+        most = EXACT_POSITIONS + len(held)
         [(ahead, first, last)] = db.rows(_AHEAD, (0, priority, number, most))
         if ahead == most:
             ahead = max(ahead, round((self._lanes[priority] - 1) * (number - first) / (last - first)))

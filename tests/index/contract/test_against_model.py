@@ -8,6 +8,7 @@ from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule, run_state_machine_as_test
 
+from pipeline.core.jobs import EXACT_POSITIONS
 from pipeline.core.records import Batch, Worker
 from pipeline.core.states import Cause, Failure, Loss, State
 from pipeline.core.values import INLINE
@@ -175,7 +176,9 @@ class Machine(RuleBasedStateMachine):
             job, records = found[id], expected.records
             assert (job.status, job.done) == (expected.status, sum(bool(record.ending) for record in records))
             if job.status == "queued":
-                assert job.queue_position == self.model.waiting(0).index(records[0])
+                line = self.model.waiting(0)
+                assert min(job.queue_position, EXACT_POSITIONS) == min(line.index(records[0]), EXACT_POSITIONS)
+                assert job.queue_position < len(line)
             if expected.ended_at is not None:
                 assert self.rig.outcomes(id) == [record.code or record.value for record in records]
                 assert [result.stage for result in job.results] == [record.stage for record in records]
