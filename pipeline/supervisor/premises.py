@@ -37,6 +37,7 @@ def hold_state(state: Path) -> Iterator[None]:
             ) from None
         with contextlib.suppress(OSError):  # On a full disk the server must still start, to sweep.
             os.pwrite(lock, f"{os.getpid():<12}".encode(), 0)
+            (state / ".gitignore").touch(0o600)
             (state / ".gitignore").write_text("*\n")
         yield
     finally:
