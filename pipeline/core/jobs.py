@@ -60,7 +60,7 @@ class Job(Struct, frozen=True, gc=False):
     done: int
     created_at: float
     finished_at: float | None
-    stages: Sequence[str]
+    stages: tuple[str, ...]
     """The stages' names when it was submitted."""
     results: Sequence[Result] = ()
     """One for each input once the job has ended. A listing leaves them out."""

@@ -2,6 +2,8 @@
 
 import struct
 from collections.abc import Sequence
+from functools import lru_cache
+from operator import add
 
 from msgspec import Struct
 
@@ -23,18 +25,20 @@ class Visit(Struct, frozen=True, gc=False, omit_defaults=True):
 def extend(trails: Sequence[bytes], waits: Sequence[float], ran: float, load_seconds: float | None) -> list[bytes]:
     """Adds one batch to the trails of all its records."""
     micros, size, load = int(ran * 1e6), len(trails), -1 if load_seconds is None else int(load_seconds * 1e3)
-    return [
-        trail + struct.pack(_ENTRY, int(waited * 1e6), micros, size, load)
-        for trail, waited in zip(trails, waits, strict=True)
-    ]
+    entries = {waited: struct.pack(_ENTRY, int(waited * 1e6), micros, size, load) for waited in set(waits)}
+    return list(map(add, trails, map(entries.__getitem__, waits)))
 
 
 def before(trail: bytes, stage: int) -> bytes:
     return trail[: stage * _LENGTH]
 
 
-def visits(trails: Sequence[bytes], names: Sequence[str]) -> list[Visit]:
-    trail = trails[0] if len(trails) == 1 else _largest(trails, len(names))
+def visits(trails: Sequence[bytes], names: tuple[str, ...]) -> Sequence[Visit]:
+    return _visits(trails[0] if len(trails) == 1 else _largest(trails, len(names)), names)
+
+
+@lru_cache(maxsize=64)  # Jobs that went through together have the same trail.
+def _visits(trail: bytes, names: tuple[str, ...]) -> Sequence[Visit]:
     return [
         Visit(name, waited / 1e6, ran / 1e6, size, load >= 0, load / 1e3 if load >= 0 else None)
         for name, (waited, ran, size, load) in zip(names, struct.iter_unpack(_ENTRY, trail), strict=False)

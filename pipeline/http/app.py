@@ -1,12 +1,7 @@
 """The ASGI application: every request passes one gate, and every refusal leaves as a problem document."""
 
-import errno
-import sys
-import traceback
-
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
-from starlette.requests import ClientDisconnect
 from starlette.routing import Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 
@@ -15,11 +10,10 @@ from pipeline.http.jobs import JobRoutes
 from pipeline.http.metrics import MetricsRoutes
 from pipeline.http.openapi import OpenApiRoutes
 from pipeline.http.parameters import quoted
-from pipeline.http.problems import Problem
+from pipeline.http.problems import Problem, as_problem
 from pipeline.http.service import Service
 from pipeline.http.status import StatusRoutes
 from pipeline.http.submitting import Submitting
-from pipeline.index.contract import Conflict, DiskFull
 
 _NO_KEY = ("/health/live", "/health/ready")
 
@@ -60,23 +54,12 @@ class Gate:
             else:
                 scope["app"] = self  # With this, the router raises for 404 and 405 instead of answering in plain text.
                 await self._router(scope, receive, send)
-        except ClientDisconnect:
-            pass
         except Exception as error:
-            await self._as_problem(error, scope).response()(scope, receive, send)
+            if problem := self._no_route(error, scope) if isinstance(error, HTTPException) else as_problem(error):
+                await problem.response()(scope, receive, send)
 
-    def _as_problem(self, error: Exception, scope: Scope) -> Problem:
-        if isinstance(error, Problem):
-            return error
-        if isinstance(error, HTTPException):
-            allowed = [(error.headers or {}).get("Allow"), "POST" if scope["path"] in self._submissions else None]
-            if methods := ", ".join(filter(None, allowed)):
-                return Problem(405, f"{quoted(scope['path'])} takes only {methods}.", {"Allow": methods})
-            return Problem(404, f"There is no route {quoted(scope['path'])}; {self._prefix}/openapi.json lists them.")
-        if isinstance(error, Conflict):
-            return Problem(409, f"It cannot be retried: {error}.")
-        if isinstance(error, DiskFull) or getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
-            detail = "The disk of the state folder is nearly full. Accepted jobs are safe; try again later."
-            return Problem(507, detail, {"Retry-After": "10"})
-        traceback.print_exception(error, file=sys.stderr)
-        return Problem(500, "The server failed to handle the request; its log says why.")
+    def _no_route(self, error: HTTPException, scope: Scope) -> Problem:
+        allowed = [(error.headers or {}).get("Allow"), "POST" if scope["path"] in self._submissions else None]
+        if methods := ", ".join(filter(None, allowed)):
+            return Problem(405, f"{quoted(scope['path'])} takes only {methods}.", {"Allow": methods})
+        return Problem(404, f"There is no route {quoted(scope['path'])}; {self._prefix}/openapi.json lists them.")

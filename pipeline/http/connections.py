@@ -13,6 +13,7 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResp
 from pipeline.http.problems import MEDIA_TYPE, Problem
 
 PATIENCE = 20.0
+KEEP_ALIVE = 75  # Longer than a load balancer's usual 60 s, so that it never sends on a connection that is closing.
 
 _LONGEST_HEAD = 65_536
 _STEP = 16_384
@@ -31,7 +32,7 @@ class Connection(HttpToolsProtocol):
         if len(data) > _STEP:  # One read can hold a whole head of four times the limit.
             for start in range(0, len(data), _STEP):
                 if not self.transport.is_closing():
-                    self.data_received(data[start : start + _STEP])
+                    Connection.data_received(self, data[start : start + _STEP])
             return
         self._unset_keepalive_if_required()
         self._head_bytes += len(data)
@@ -71,13 +72,15 @@ class Connection(HttpToolsProtocol):
         if unsent := self.transport.get_write_buffer_size():
             # The kernel asks for more only when megabytes have gone, which can take a steady reader minutes.
             unsent += _unsent_in_kernel(self.transport.get_extra_info("socket"))
-        is_served = self.cycle is not None and not self.cycle.response_complete
-        is_resting = self.timeout_keep_alive_task is not None
         progress = (self.cycle, unsent)
-        if progress != self._progress or ((is_served or is_resting) and not unsent):
+        if progress != self._progress or (self._may_be_silent() and not unsent):
             self._progress, self._stalled_since = progress, now
         elif now - self._stalled_since > PATIENCE:
             self.transport.abort()
+
+    def _may_be_silent(self) -> bool:
+        is_served = self.cycle is not None and not self.cycle.response_complete
+        return is_served or self.timeout_keep_alive_task is not None
 
     def _should_upgrade(self) -> bool:
         """While this holds, uvicorn leaves the request to us."""

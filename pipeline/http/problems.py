@@ -1,10 +1,15 @@
 """Refusals, as RFC 9457 problem documents."""
 
+import errno
+import traceback
 from collections.abc import Mapping
 from http import HTTPStatus
 
 import msgspec
+from starlette.requests import ClientDisconnect
 from starlette.responses import Response
+
+from pipeline.index.contract import Conflict, DiskFull
 
 MEDIA_TYPE = "application/problem+json"
 
@@ -29,3 +34,18 @@ class Problem(Exception):
         detail = self.detail.encode(errors="backslashreplace").decode()
         document = ProblemDocument("about:blank", HTTPStatus(self.status).phrase, self.status, detail)
         return Response(msgspec.json.encode(document), self.status, self.headers, MEDIA_TYPE)
+
+
+def as_problem(error: Exception) -> Problem | None:
+    """What to tell the caller, unless it has left. An error that nobody expected goes to the log."""
+    if isinstance(error, ClientDisconnect):
+        return None
+    if isinstance(error, Problem):
+        return error
+    if isinstance(error, Conflict):
+        return Problem(409, f"It cannot be retried: {error}.")
+    if isinstance(error, DiskFull) or getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
+        detail = "The disk of the state folder is nearly full. Accepted jobs are safe; try again later."
+        return Problem(507, detail, {"Retry-After": "10"})
+    traceback.print_exception(error)
+    return Problem(500, "The server failed to handle the request; its log says why.")

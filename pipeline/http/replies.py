@@ -48,7 +48,7 @@ class JobReply(Struct, gc=False, omit_defaults=True):
     progress: Progress
     created_at: str
     finished_at: str | None
-    stages: list[Visit]
+    stages: Sequence[Visit]
     queue_position: Annotated[int | None, Meta(description="While queued: the inputs that go before it.")] = None
 
 
@@ -105,14 +105,21 @@ def wanted_type(accept: bytes, sent_msgpack: bool = False) -> bytes:
     return MSGPACK_TYPE if msgpack_at >= 0 and not 0 <= json_at < msgpack_at else JSON_TYPE
 
 
+def is_small(job: Job) -> bool:
+    """Whether its reply can be made on the event loop, at no risk of an error."""
+    size = 0
+    for result in job.results:
+        size += result.size + 200 if isinstance(result.outcome, bytes | Failure) else _LARGE_BYTES
+    return size < _LARGE_BYTES
+
+
 async def send_job(
     send: Send, job: Job, status: int, media_type: bytes, headers: Sequence[tuple[bytes, bytes]] = ()
 ) -> None:
-    results = job.results
-    if (results[0].size if len(results) == 1 else sum(result.size + 200 for result in results)) > _LARGE_BYTES:
-        body = await asyncio.to_thread(lambda: encode(in_full(job), media_type))
-    else:
+    if is_small(job):
         body = encode(in_full(job), media_type)
+    else:
+        body = await asyncio.to_thread(lambda: encode(in_full(job), media_type))
     all_headers = [(b"content-type", media_type), (b"content-length", b"%d" % len(body)), *headers]
     await send({"type": "http.response.start", "status": status, "headers": all_headers})
     await send({"type": "http.response.body", "body": body})

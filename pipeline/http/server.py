@@ -5,16 +5,17 @@ import gc
 import socket
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 
 import uvicorn
 
 from pipeline.core.link import Drained, HttpBrief, Link, Order, Ready
 from pipeline.http.app import build_app
-from pipeline.http.connections import Connection, cut_off_stalled
+from pipeline.http.connections import KEEP_ALIVE, cut_off_stalled
+from pipeline.http.express import Express
+from pipeline.http.express_connection import ExpressConnection
 from pipeline.http.service import Service
 from pipeline.index.contract import Jobs
-
-_KEEP_ALIVE = 75  # Longer than a load balancer's usual 60 s, so that it never sends on a connection that is closing.
 
 
 async def serve(brief: HttpBrief, link: Link, open_index: Callable[[bool], Jobs]) -> None:
@@ -22,7 +23,7 @@ async def serve(brief: HttpBrief, link: Link, open_index: Callable[[bool], Jobs]
     config = uvicorn.Config(
         build_app(service),
         interface="asgi3",
-        http=Connection,
+        http=partial(ExpressConnection, Express(service)),  # type: ignore[arg-type]
         ws="none",
         lifespan="off",
         access_log=False,
@@ -30,7 +31,7 @@ async def serve(brief: HttpBrief, link: Link, open_index: Callable[[bool], Jobs]
         proxy_headers=False,
         server_header=False,
         backlog=4096,
-        timeout_keep_alive=_KEEP_ALIVE,
+        timeout_keep_alive=KEEP_ALIVE,
         timeout_graceful_shutdown=2,
     )
     # A request leaves few cycles, and at the usual threshold the collector would look at every waiting caller often.

@@ -10,7 +10,7 @@ from starlette.types import Receive, Scope, Send
 from pipeline.core.jobs import Job, NewJob
 from pipeline.core.values import JSON, MSGPACK, tagged
 from pipeline.http import parameters
-from pipeline.http.body.submission import fingerprint
+from pipeline.http.body.submission import Submission, fingerprint
 from pipeline.http.parameters import Headers
 from pipeline.http.problems import Problem
 from pipeline.http.replies import send_job, wanted_type
@@ -38,10 +38,14 @@ class Submitting:
 
     async def predict(self, scope: Scope, headers: Headers, receive: Receive, send: Send) -> None:
         waiter, media_type = await self._submit(headers, receive, None)
+        await self.conclude(waiter, media_type, send, keyed=b"idempotency-key" in headers)
+
+    async def conclude(self, waiter: Waiter, media_type: bytes, send: Send, *, keyed: bool) -> None:
+        """Answers a caller of `/predict`."""
         try:
             job = _still_there(await waiter.answer)
         except ClientDisconnect:
-            if b"idempotency-key" not in headers:
+            if not keyed:
                 await self._if_there_is_room(lambda jobs: jobs.cancel(waiter.id))
             raise
         if job.finished_at is not None:
@@ -50,19 +54,20 @@ class Submitting:
         await self._if_there_is_room(lambda jobs: jobs.keep([job.id]))
         await send_job(send, job, 202, media_type, [(b"location", self._location + job.id.encode())])
 
-    async def _submit(self, headers: Headers, receive: Receive, seconds: float | None) -> tuple[Waiter, bytes]:
+    def hand_in(
+        self,
+        submission: Submission,
+        receive: Receive,
+        seconds: float | None,
+        key: str | None = None,
+        digest: bytes | None = None,
+    ) -> Waiter:
         """With no `seconds`, the caller waits for the end."""
         service, config = self._service, self._service.config
-        key = parameters.idempotency_key(headers[b"idempotency-key"]) if b"idempotency-key" in headers else None
-        submission = await service.bodies.read(headers, receive)
         if len(submission.inputs) > config.limits.queued:
             raise Problem(
                 413, f"The job has more inputs than limits.queued, which is {config.limits.queued}; split it."
             )
-        digest = None
-        if key is not None:
-            is_large = submission.size > _FINGERPRINT_ASIDE
-            digest = await asyncio.to_thread(fingerprint, submission) if is_large else fingerprint(submission)
         if service.is_draining:
             raise Problem(503, "The server is draining, and takes no new jobs.", {"Retry-After": "1"})
         priority = submission.priority
@@ -74,6 +79,16 @@ class Submitting:
         job = NewJob(inputs, priority, submission.queue_timeout or config.queue_timeout, brief, key, digest)
         waiter = Waiter(service.watcher.loop.create_future(), receive, seconds)
         service.desk.submit(job, submission.size, waiter)
+        return waiter
+
+    async def _submit(self, headers: Headers, receive: Receive, seconds: float | None) -> tuple[Waiter, bytes]:
+        key = parameters.idempotency_key(headers[b"idempotency-key"]) if b"idempotency-key" in headers else None
+        submission = await self._service.bodies.read(headers, receive)
+        digest = None
+        if key is not None:
+            is_large = submission.size > _FINGERPRINT_ASIDE
+            digest = await asyncio.to_thread(fingerprint, submission) if is_large else fingerprint(submission)
+        waiter = self.hand_in(submission, receive, seconds, key, digest)
         return waiter, wanted_type(headers.get(b"accept", b""), submission.msgpack)
 
     async def _if_there_is_room(self, write: Callable[[Jobs], object]) -> None:

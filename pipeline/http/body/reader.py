@@ -16,7 +16,7 @@ from pipeline.http.body.scanners import ENVELOPE
 from pipeline.http.body.submission import Submission
 from pipeline.http.problems import Problem
 
-_QUICK_BYTES = 64 * 1024
+QUICK_BYTES = 64 * 1024
 
 
 class BodyReader:
@@ -26,7 +26,7 @@ class BodyReader:
         self._scratch = scratch
         self._patience = patience
         self._min_rate = min_rate
-        self._quick_bytes = min(_QUICK_BYTES, limits.body)
+        self._quick_bytes = min(QUICK_BYTES, limits.body)
         depth = min(limits.nesting, MAX_NESTING) + ENVELOPE
         self._quick_json = QuickDecoder(msgpack=False, inputs=limits.inputs, depth=depth)
         self._quick_msgpack = QuickDecoder(msgpack=True, inputs=limits.inputs, depth=depth)
@@ -53,13 +53,16 @@ class BodyReader:
             pace = Pace(self._patience, self._min_rate)
             message = await pace.wait(resume(steps, blocked_on))
 
-        if not (declared.compression or declared.charset or message.get("more_body")):
-            body = message.get("body", b"")
-            if len(body) <= self._quick_bytes:
-                submission = (self._quick_msgpack if declared.msgpack else self._quick_json).decode(body)
-                if submission is not None:
-                    return submission
+        is_plain = not (declared.compression or declared.charset or message.get("more_body"))
+        if is_plain and (submission := self.read_quickly(message.get("body", b""), declared.msgpack)):
+            return submission
         return await self._stream(declared, message, receive, pace or Pace(self._patience, self._min_rate))
+
+    def read_quickly(self, body: bytes, msgpack: bool) -> Submission | None:
+        """Declines a body unless it is small and flawless."""
+        if len(body) > self._quick_bytes:
+            return None
+        return (self._quick_msgpack if msgpack else self._quick_json).decode(body)
 
     async def _stream(self, declared: Format, message: Message, receive: Receive, pace: Pace) -> Submission:
         with closing(Intake(declared, self._limits, self._scratch)) as intake:

@@ -35,7 +35,7 @@ SELECT count(*) FROM carray(?) c CROSS JOIN records r ON r.id = c.value WHERE (-
 class SqliteViews:
     def __init__(self, db: Database) -> None:
         self._db = db
-        self._chains: dict[int, list[str]] = {}
+        self._chains: dict[int, tuple[str, ...]] = {}
 
     def read(self, ids: Collection[str]) -> list[Job]:
         if not ids:
@@ -113,9 +113,9 @@ class SqliteViews:
             jobs.append(Job(id, status, total, total - open, created_at, None, stages, (), position))
         return jobs
 
-    def _chain(self, chain: int) -> list[str]:
+    def _chain(self, chain: int) -> tuple[str, ...]:
         [(stages,)] = self._db.rows("SELECT stages FROM chains WHERE id = ?", (chain,))
-        return self._chains.setdefault(chain, msgspec.json.decode(stages))
+        return self._chains.setdefault(chain, tuple(msgspec.json.decode(stages)))
 
 
 class _Line:
