@@ -1,4 +1,4 @@
-"""Commits all the submissions of one turn of the event loop together."""
+"""Commits all the submissions of a few turns of the event loop together."""
 
 import asyncio
 import math
@@ -16,6 +16,7 @@ _LONGEST_RETRY_AFTER = 60
 _SMALL_BYTES = 256_000
 _SMALL_INPUTS = 500
 _TRIES = 8
+_TURNS = 4
 
 _Group: TypeAlias = Sequence[tuple[NewJob, Waiter]]
 
@@ -43,7 +44,14 @@ class Desk:
             return
         self._pending.append((job, waiter))
         if len(self._pending) == 1:
-            self._watcher.loop.call_soon(self._commit, 1)
+            self._watcher.loop.call_soon(self._gather, 0, 0)
+
+    def _gather(self, seen: int, turns: int) -> None:
+        """While each turn brings more, the callers are still sending, and one more group would cost every stage."""
+        if len(self._pending) > seen and turns < _TURNS:
+            self._watcher.loop.call_soon(self._gather, len(self._pending), turns + 1)
+        else:
+            self._commit(1)
 
     def _commit(self, tries: int) -> None:
         """Tries on the loop first: a thread holds the index's lock each time that it waits for the interpreter's.
