@@ -32,7 +32,7 @@ Row = tuple[str, float, float]
 
 class Oldest:
     def __init__(self, window: int) -> None:
-        self.window = window
+        self.window, self.offer = window, None
 
     def choose(self, backlog: Backlog, now: float) -> Choice:
         return Choice(range(len(backlog.sizes)))

@@ -31,10 +31,21 @@ class Choice(Struct, frozen=True, gc=False):
     """With nothing taken: ask again after this many seconds, or as soon as more records arrive."""
 
 
+class Offer(Struct, frozen=True, gc=False, array_like=True):
+    """What an idle worker would take at once and whole, so that it need not be asked."""
+
+    most: int
+    lone: bool
+    """Also a record that has the pipeline to itself."""
+
+
 class Chooser(Protocol):
     @property
     def window(self) -> int:
         """The most records that `choose` wants to see."""
+
+    @property
+    def offer(self) -> Offer | None: ...
 
     def choose(self, backlog: Backlog, now: float) -> Choice:
         """Runs while the index is locked for writing, so it must be quick."""

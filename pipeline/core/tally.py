@@ -23,8 +23,11 @@ class Histogram(Struct, array_like=True, gc=False):
 
     def add(self, bounds: Sequence[float], values: Sequence[float]) -> None:
         counts = self.counts
-        for value in values:
-            counts[bisect_left(bounds, value)] += 1
+        if values and (first := bisect_left(bounds, min(values))) == bisect_left(bounds, max(values)):
+            counts[first] += len(values)
+        else:
+            for value in values:
+                counts[bisect_left(bounds, value)] += 1
         self.sum += sum(values)
 
 

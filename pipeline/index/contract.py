@@ -56,8 +56,11 @@ class Queue(Protocol):
         Raises LeaseLost, or DiskFull, after which the same call can be made again.
         """
 
-    def wait(self, stage: int, seconds: float) -> None:
-        """Returns when there may be something to claim, or after `seconds`."""
+    def wait(self, worker: Worker, seconds: float) -> Batch | None:
+        """Returns when there may be something to claim, or after `seconds`.
+
+        It may bring a batch that was claimed for the worker, within the offer of the chooser that last found nothing.
+        """
 
     def example(self, stage: int) -> Sequence[Encoded] | None:
         """The example as the stage before left it: None until it has, and empty if there is none."""

@@ -7,6 +7,8 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
+RING = b"!"
+
 
 class Doorbell:
     def __init__(self, path: Path) -> None:
@@ -15,7 +17,7 @@ class Doorbell:
         # Open at both ends, so that opening never blocks, and the pipe never reports its end or breaks.
         self.descriptor = os.open(path, os.O_RDWR | os.O_NONBLOCK)
 
-    def ring(self, message: bytes = b"!") -> None:
+    def ring(self, message: bytes = RING) -> None:
         try:  # noqa: SIM105 - this runs for every commit
             os.write(self.descriptor, message)
         except BlockingIOError:
@@ -33,12 +35,13 @@ class Doorbell:
         except BlockingIOError:
             return b""
 
-    def wait(self, seconds: float) -> None:
+    def wait(self, seconds: float) -> bytes:
         """Of several who wait, a ring releases the one who answers first."""
         until = time.monotonic() + seconds
         while select.select([self.descriptor], [], [], max(0.0, until - time.monotonic()))[0]:
-            if self.answer():
-                return
+            if heard := self.answer():
+                return heard
+        return b""
 
     def close(self) -> None:
         os.close(self.descriptor)

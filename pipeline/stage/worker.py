@@ -52,8 +52,8 @@ class WorkerLoop:
         return turn
 
     def _await_work(self, idle: Idle) -> Batch | Idle:
-        if idle.wait != 0:
-            self._queue.wait(self._me.stage, min(idle.wait or _BEAT_EVERY, _BEAT_EVERY))
+        if idle.wait != 0 and (batch := self._queue.wait(self._me, min(idle.wait or _BEAT_EVERY, _BEAT_EVERY))):
+            return batch
         if self._pulse.order == Order.STOP:
             return idle
         try:
@@ -62,6 +62,7 @@ class WorkerLoop:
             return Idle()
 
     def _work(self, batch: Batch) -> Batch | Idle | Loss:
+        began = time.monotonic()
         verdict = self._runner.run(batch.records)
         report, self._cold = Report(verdict.outcomes, verdict.seconds, self._cold), None
         told = False
@@ -77,6 +78,7 @@ class WorkerLoop:
                 time.sleep(0.25)
             else:
                 self._pulse.cells[Pulse.BATCHES] += verdict.loss is None
+                self._runner.batcher.observe_overhead(time.monotonic() - began - verdict.seconds)
                 return verdict.loss or turn
 
     def _do_chores(self) -> None:

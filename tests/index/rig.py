@@ -16,8 +16,8 @@ BROKEN = Failure(Code.PREDICTOR_ERROR, "ValueError: no text", "Traceback ...")
 class Take:
     """A chooser that takes all that it is shown, and remembers what that was."""
 
-    def __init__(self, window=100):
-        self.window = window
+    def __init__(self, window=100, offer=None):
+        self.window, self.offer = window, offer
 
     def choose(self, backlog, now):
         self.backlog = backlog

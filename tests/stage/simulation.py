@@ -70,7 +70,7 @@ class Fixed:
     """What other servers do: arrival order, up to `size`, holding the oldest for up to `wait`."""
 
     def __init__(self, size, wait):
-        self.window, self.wait = size, wait
+        self.window, self.wait, self.offer = size, wait, None
 
     def choose(self, backlog, now):
         left = self.wait - backlog.oldest_wait
@@ -126,6 +126,7 @@ class Worker:
     chooser: object
     busy: bool = False
     alarm: float = 0.0
+    offers: bool = False
 
 
 @dataclass
@@ -197,7 +198,12 @@ class Simulation:
         sizes = [record.size for record in queue[: worker.chooser.window]]
         workers = [self.scenario.workers] * len(self.queues)
         backlog = Backlog(sizes, len(sizes), self.now - queue[0].since, self.unfinished, self.paces, workers)
-        choice = worker.chooser.choose(backlog, self.now)
+        offer = worker.chooser.offer if worker.offers and queue[0].since == self.now else None
+        if offer and (len(queue) <= offer.most or (offer.lone and self.unfinished == 1)):
+            choice = Choice(range(len(queue)))
+        else:
+            choice = worker.chooser.choose(backlog, self.now)
+        worker.offers = False
         if not choice.take:
             self.outcome.waits += 1
             if abs(self.now + choice.wait - worker.alarm) > 1e-9:
@@ -216,7 +222,7 @@ class Simulation:
 
     def _finish(self, worker, batch, seconds):
         stage, scenario = worker.stage, self.scenario
-        worker.busy = False
+        worker.busy, worker.offers = False, scenario.workers == 1 and not self.queues[stage]
         worker.chooser.observe([record.size for record in batch], seconds, 100 * len(batch), self.now)
         pace = seconds / len(batch)
         self.paces[stage] += 0.2 * (pace - self.paces[stage]) if self.paces[stage] else pace

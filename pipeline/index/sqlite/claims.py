@@ -1,43 +1,60 @@
-"""Which records are held, and by whom."""
+"""Which workers have a lease, and which records they hold. It is in the ledger, so asking costs no statement."""
 
-from collections.abc import Collection, Sequence
+from array import array
+from collections.abc import Collection, Iterable
 
-import msgspec
-
-from pipeline.index.sqlite.database import Database
-
-
-def held(db: Database, stage: int | None = None) -> set[int]:
-    rows = db.rows("SELECT records FROM claims WHERE stage = coalesce(?, stage)", (stage,))
-    return {id for (records,) in rows for id in msgspec.msgpack.decode(records)}
+from pipeline.index.contract import LeaseLost
+from pipeline.index.sqlite.ledger import Claim, Ledger
 
 
-def holders(db: Database) -> set[str]:
-    return {worker for (worker,) in db.rows("SELECT worker FROM claims")}
+def of(ledger: Ledger, worker: str) -> dict[int, Claim]:
+    try:
+        return ledger.leases[worker]
+    except KeyError:
+        raise LeaseLost(f"worker {worker} was retired") from None
 
 
-def add(db: Database, worker: str, number: int, stage: int, ids: Sequence[int]) -> None:
-    db.rows("INSERT INTO claims VALUES (?, ?, ?, ?, ?)", (worker, number, stage, len(ids), msgspec.msgpack.encode(ids)))
+def held(ledger: Ledger, stage: int | None = None) -> set[int]:
+    ids: set[int] = set()
+    for claims in ledger.leases.values():
+        for claim in claims.values():
+            if stage in (None, claim.stage):
+                ids.update(_ids(claim))
+    return ids
 
 
-def close(db: Database, worker: str, number: int) -> set[int] | None:
+def holders(ledger: Ledger) -> set[str]:
+    return {worker for worker, claims in ledger.leases.items() if claims}
+
+
+def add(ledger: Ledger, worker: str, number: int, stage: int, ids: Collection[int], *, is_handed: bool = False) -> None:
+    ledger.leases[worker][number] = Claim(stage, len(ids), _packed(ids), is_handed)
+
+
+def close(ledger: Ledger, worker: str, number: int) -> Collection[int] | None:
     """Ends a claim, and returns the records that it still held, or None if it had ended. This is the fence."""
-    rows = db.rows("SELECT records FROM claims WHERE worker = ? AND number = ?", (worker, number))
-    db.rows("DELETE FROM claims WHERE worker = ? AND number = ?", (worker, number))
-    return set(msgspec.msgpack.decode(rows[0][0])) if rows else None
+    claim = of(ledger, worker).pop(number, None)
+    return None if claim is None else _ids(claim)
 
 
-def close_all(db: Database, worker: str) -> list[tuple[list[int], bool]]:
-    """Ends a worker's claims. Returns what each still held, and whether it was a batch of one."""
-    rows = db.rows("DELETE FROM claims WHERE worker = ? RETURNING records, taken", (worker,))
-    return [(msgspec.msgpack.decode(records), taken == 1) for records, taken in rows]
+def end_lease(ledger: Ledger, worker: str) -> list[tuple[Collection[int], bool]]:
+    """Returns what each of the worker's claims still held, and whether it was a batch of one."""
+    for load in ledger.loads:
+        if load.standing is not None and load.standing.worker == worker:
+            load.standing = None
+    return [(_ids(claim), claim.taken == 1) for claim in ledger.leases.pop(worker, {}).values()]
 
 
-def withdraw(db: Database, ids: Collection[int]) -> None:
+def withdraw(ledger: Ledger, ids: Collection[int]) -> None:
     """Takes records out of any claim, so that its finish leaves them alone."""
-    for worker, number, records in db.rows("SELECT worker, number, records FROM claims"):
-        before = msgspec.msgpack.decode(records)
-        after = [id for id in before if id not in ids]
-        if len(after) < len(before):
-            sql = "UPDATE claims SET records = ? WHERE worker = ? AND number = ?"
-            db.rows(sql, (msgspec.msgpack.encode(after), worker, number))
+    for claims in ledger.leases.values():
+        for claim in claims.values():
+            claim.records = _packed(id for id in _ids(claim) if id not in ids)
+
+
+def _packed(ids: Iterable[int]) -> bytes:
+    return array("q", ids).tobytes()
+
+
+def _ids(claim: Claim) -> Collection[int]:
+    return array("q", claim.records)

@@ -15,7 +15,7 @@ import msgspec
 from pipeline.core.config import Config
 from pipeline.core.values import Encoded, length
 from pipeline.index.contract import Busy, DiskFull, LeaseLost
-from pipeline.index.doorbell import Doorbell
+from pipeline.index.doorbell import RING, Doorbell
 from pipeline.index.room import Room
 from pipeline.index.spool import Draft, Spool
 from pipeline.index.sqlite import schema
@@ -62,8 +62,8 @@ class Database:
     def each(self, sql: str, rows: Iterable[Sequence[Any]]) -> None:
         self._cursor.executemany(sql, rows)
 
-    def ledger(self) -> Ledger:
-        rows = self.rows("SELECT content FROM ledger")
+    def ledger(self, sql: str = "SELECT content FROM ledger") -> Ledger:
+        rows = self.rows(sql)
         return self._decode_ledger(rows[0][0]) if rows else Ledger()
 
     def now(self, ledger: Ledger) -> float:
@@ -139,6 +139,8 @@ class Transaction:
         self._draft = draft
         self.ledger_changed = True
         self.rings: set[int] = set()
+        self.messages: dict[int, bytes] = {}
+        """What some of those rings say."""
         self.ended: list[str] = []
         self.released: set[str] = set()
         """Files that some record no longer refers to."""
@@ -148,8 +150,7 @@ class Transaction:
         try:
             db.lock()
             db.patient = db.blocking
-            db.rows("BEGIN IMMEDIATE")
-            self.ledger = db.ledger()
+            self.ledger = db.ledger("BEGIN IMMEDIATE; SELECT content FROM ledger")
             if self._draft is not None and self._draft.file is not None:
                 db.spool.publish(self._draft)
                 self.released.add(self._draft.file)
@@ -165,16 +166,17 @@ class Transaction:
         if error is not None:
             raise self._abandon(error)
         try:
+            litter = [file for file in self.released if not db.refers_to(file)] if self.released else None
             if self.ledger_changed:
                 self.ledger.clock = self.now
-                db.rows("REPLACE INTO ledger VALUES (0, ?)", (msgspec.msgpack.encode(self.ledger),))
-            litter = [file for file in self.released if not db.refers_to(file)]
-            db.rows("COMMIT")
+                db.rows("REPLACE INTO ledger VALUES (0, ?); COMMIT", (msgspec.msgpack.encode(self.ledger),))
+            else:
+                db.rows("COMMIT")
         except BaseException as failure:
             raise self._abandon(failure) from None
         db.unlock()
         for stage in self.rings:
-            db.bells[stage].ring()
+            db.bells[stage].ring(self.messages.get(stage, RING))
         if self.ended:
             db.endings.announce(self.ended)
         if litter:

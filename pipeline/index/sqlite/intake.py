@@ -8,7 +8,7 @@ from pipeline.core.jobs import Admission, KeyReused, NewJob, QueueFull
 from pipeline.core.states import Code, Failure, State
 from pipeline.core.tally import SECONDS
 from pipeline.index.contract import Conflict
-from pipeline.index.sqlite import claims, moves
+from pipeline.index.sqlite import claims, handing, moves
 from pipeline.index.sqlite.database import Database, Transaction
 from pipeline.index.sqlite.ids import TOKEN_LENGTH, parts, public_id
 from pipeline.index.sqlite.ledger import Ledger
@@ -84,6 +84,8 @@ class SqliteIntake:
             if record_rows:
                 db.each(_INSERT_RECORD, record_rows)
                 tx.rings.add(0)
+                if draft.file is None and handing.is_wanted(tx, 0, len(record_rows)):
+                    handing.hand_over(tx, 0, [(*row[:2], 0, *row[2:6], b"", row[7]) for row in record_rows])
             if empty:
                 db.each(_END_EMPTY, empty)
                 ledger.tally.jobs[State.SUCCEEDED] += len(empty)
@@ -127,7 +129,7 @@ class SqliteIntake:
 
 def cancel_job(tx: Transaction, number: int, total: int, reason: str) -> None:
     records = moves.records_of_job(tx.db, number, total, (State.OPEN, State.OPEN))
-    claims.withdraw(tx.db, {record.id for record in records})
+    claims.withdraw(tx.ledger, {record.id for record in records})
     moves.fail(tx, records, Failure(Code.CANCELLED, reason))
 
 

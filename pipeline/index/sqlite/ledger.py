@@ -1,8 +1,17 @@
-"""The counts that every transaction keeps up, in one row: reading and writing them all costs two statements."""
+"""The counts and claims that every transaction keeps up, in one row: they all cost one read and one write."""
 
 from msgspec import Struct, field
 
+from pipeline.core.backlog import Offer
 from pipeline.core.tally import Tally
+
+
+class Standing(Struct, array_like=True, gc=False):
+    """An idle worker's offer, and the number for the claim that takes it up."""
+
+    worker: str
+    number: int
+    offer: Offer
 
 
 class Load(Struct, array_like=True, gc=False):
@@ -11,6 +20,16 @@ class Load(Struct, array_like=True, gc=False):
     records: int = 0
     bytes: int = 0
     workers: int = 0
+    standing: Standing | None = None
+
+
+class Claim(Struct, array_like=True, gc=False):
+    stage: int
+    taken: int
+    """How many records it began with: a cancel takes ids out, but the worker still runs them."""
+    records: bytes
+    """Their ids, as 64-bit numbers, which other transactions carry along without decoding."""
+    is_handed: bool = False
 
 
 class Ledger(Struct, array_like=True, gc=False):
@@ -23,6 +42,8 @@ class Ledger(Struct, array_like=True, gc=False):
     loads: list[Load] = field(default_factory=list)
     lanes: dict[int, int] = field(default_factory=dict)
     """The first stage's open records by priority, for queue positions."""
+    leases: dict[str, dict[int, Claim]] = field(default_factory=dict)
+    """Each worker that may claim, with its claims by number."""
     tally: Tally = field(default_factory=Tally)
 
     @property

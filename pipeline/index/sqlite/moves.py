@@ -1,7 +1,8 @@
 """The transitions of `core.states` in SQL. Each keeps the records, their jobs and the ledger in step."""
 
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any
 
 import msgspec
 
@@ -11,30 +12,32 @@ from pipeline.core.records import Record
 from pipeline.core.states import Code, Failure, Loss, State, Suspicion, after_loss
 from pipeline.core.tally import SECONDS
 from pipeline.index.spool import Draft, SpooledValue
+from pipeline.index.sqlite import handing
 from pipeline.index.sqlite.database import Database, Transaction
 from pipeline.index.sqlite.ids import bound, public_id
 
 OPEN, BRIEF, KEPT = range(3)
 """A job's phases."""
 
-_RECORD = "r.id, r.job, r.stage, r.priority, r.deadline, r.since, r.size, r.trail, r.value, r.file"
+RECORD = "r.id, r.job, r.stage, r.priority, r.deadline, r.since, r.size, r.trail, r.value, r.file"
 
 
 def records_by_id(db: Database, ids: Collection[int]) -> list[Record]:
     if not ids:
         return []
-    return _records(db, f"SELECT {_RECORD} FROM carray(?) c CROSS JOIN records r ON r.id = c.value", (bound(ids),))
+    sql = f"SELECT {RECORD} FROM carray(?) c CROSS JOIN records r ON r.id = c.value"
+    return as_records(db, db.rows(sql, (bound(ids),)))
 
 
 def records_of_job(db: Database, job: int, total: int, states: tuple[State, State]) -> list[Record]:
-    sql = f"SELECT {_RECORD} FROM records r WHERE id >= ? AND id < ? AND state BETWEEN ? AND ?"
-    return _records(db, sql, (job, job + total, *states))
+    sql = f"SELECT {RECORD} FROM records r WHERE id >= ? AND id < ? AND state BETWEEN ? AND ?"
+    return as_records(db, db.rows(sql, (job, job + total, *states)))
 
 
-def _records(db: Database, sql: str, values: Sequence[object]) -> list[Record]:
+def as_records(db: Database, rows: Iterable[Sequence[Any]]) -> list[Record]:
     return [
         Record(id, job, stage, rank, due, since, size, past, SpooledValue(db.spool, file, value) if file else value)
-        for id, job, stage, rank, due, since, size, past, value, file in db.rows(sql, values)
+        for id, job, stage, rank, due, since, size, past, value, file in rows
     ]
 
 
@@ -57,6 +60,14 @@ def succeed(tx: Transaction, records: Sequence[Record], trails: Sequence[bytes],
     else:
         ledger.count(stage + 1, 0, len(ids), sum(outputs.sizes))
         tx.rings.add(stage + 1)
+        if outputs.file is None and handing.is_wanted(tx, stage + 1, len(ids)):
+            rows = [
+                (record.id, record.job, stage + 1, record.priority, record.deadline, now, size, past, value)
+                for record, size, past, value in zip(records, outputs.sizes, trails, outputs.cells, strict=True)
+                if record.deadline > now
+            ]
+            if len(rows) == len(ids):
+                handing.hand_over(tx, stage + 1, rows)
 
 
 def fail(tx: Transaction, records: Sequence[Record], failure: Failure) -> None:
@@ -128,6 +139,9 @@ def _storable(text: str) -> str:
 def _leave(tx: Transaction, records: Sequence[Record], state: State) -> None:
     stage = records[0].stage
     tx.ledger.tally.stages[stage].records[state] += len(records)
+    if stage:
+        tx.ledger.count(stage, 0, -len(records), -sum([record.size for record in records]))
+        return
     for priority in {record.priority for record in records}:
         sizes = [record.size for record in records if record.priority == priority]
         tx.ledger.count(stage, priority, -len(sizes), -sum(sizes))

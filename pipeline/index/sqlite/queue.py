@@ -1,7 +1,7 @@
 """The workers' operations."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import msgspec
 
@@ -10,10 +10,10 @@ from pipeline.core.backlog import BATCH_BYTES, Backlog, Chooser
 from pipeline.core.records import Batch, Idle, Record, Report, Worker
 from pipeline.core.states import Failure, Loss
 from pipeline.core.values import Encoded
-from pipeline.index.contract import LeaseLost
 from pipeline.index.spool import Draft
-from pipeline.index.sqlite import claims, moves
+from pipeline.index.sqlite import claims, handing, moves
 from pipeline.index.sqlite.database import Database, Transaction
+from pipeline.index.sqlite.ledger import Standing
 
 _CANDIDATES = """
 SELECT id, size, priority, alone FROM records INDEXED BY records_queue
@@ -26,16 +26,19 @@ class SqliteQueue:
         self._db = db
         # A worker may come back through another handle, whose claims must not have the numbers of this one's.
         self._last_claim = int.from_bytes(os.urandom(7))
+        self._offered: dict[str, int] = {}
+        self._heard: dict[str, int] = {}
         self._counted_until: dict[str, float] = {}
 
     def register(self, worker: Worker) -> None:
         with Transaction(self._db) as tx:
             self._db.rows("INSERT INTO workers VALUES (?, ?)", (worker.name, msgspec.msgpack.encode(worker)))
+            tx.ledger.leases[worker.name] = {}
             recount_workers(tx)
 
     def heartbeat(self, worker: Worker) -> None:
         with Transaction(self._db) as tx:
-            self._require_lease(worker)
+            claims.of(tx.ledger, worker.name)
             self._db.rows(
                 "UPDATE workers SET account = ? WHERE name = ?", (msgspec.msgpack.encode(worker), worker.name)
             )
@@ -45,7 +48,7 @@ class SqliteQueue:
     def claim(self, worker: Worker, chooser: Chooser) -> Batch | Idle:
         with Transaction(self._db) as tx:
             tx.ledger_changed = False
-            self._require_lease(worker)
+            claims.of(tx.ledger, worker.name)
             return self._claim(tx, worker, chooser)
 
     def finish(self, worker: Worker, batch: Batch, report: Report, then: Chooser | None = None) -> Batch | Idle:
@@ -55,14 +58,17 @@ class SqliteQueue:
         if then is not None:
             db.bells[worker.stage].answer()  # The claim below sees whatever it rang for.
         with Transaction(db, draft) as tx:
-            self._require_lease(worker)
+            held = claims.close(tx.ledger, worker.name, batch.number)
             self._count_up_time(tx, worker)
-            if (held := claims.close(db, worker.name, batch.number)) is not None:
+            if held is not None:
                 _apply(tx, batch, report, draft, held)
             return self._claim(tx, worker, then) if then is not None else Idle()
 
-    def wait(self, stage: int, seconds: float) -> None:
-        self._db.bells[stage].wait(seconds)
+    def wait(self, worker: Worker, seconds: float) -> Batch | None:
+        batch = handing.batch_in(self._db.bells[worker.stage].wait(seconds), self._offered.get(worker.name, 0))
+        if batch is not None:
+            self._heard[worker.name] = self._offered.pop(worker.name)
+        return batch
 
     def example(self, stage: int) -> Sequence[Encoded] | None:
         rows = self._db.rows("SELECT content FROM examples WHERE stage = ?", (stage,))
@@ -71,10 +77,6 @@ class SqliteQueue:
     def leave_example(self, stage: int, values: Sequence[Encoded]) -> None:
         with Transaction(self._db):
             self._db.rows("INSERT OR IGNORE INTO examples VALUES (?, ?)", (stage, msgspec.msgpack.encode(values)))
-
-    def _require_lease(self, worker: Worker) -> None:
-        if not self._db.rows("SELECT 1 FROM workers WHERE name = ?", (worker.name,)):
-            raise LeaseLost(f"worker {worker.name} was retired")
 
     def _count_up_time(self, tx: Transaction, worker: Worker) -> None:
         if worker.state == "ready":
@@ -85,25 +87,46 @@ class SqliteQueue:
     def _claim(self, tx: Transaction, worker: Worker, chooser: Chooser) -> Batch | Idle:
         stage = worker.stage
         load = tx.ledger.loads[stage]
-        if not load.records or _is_swamped(tx, stage + 1):
+        self._withdraw_offer(tx, worker)
+        if not load.records:
+            self._leave_offer(tx, worker, chooser)
             return Idle()
-        held = claims.held(tx.db, stage)
+        if _is_swamped(tx, stage + 1):
+            return Idle()
+        held = claims.held(tx.ledger, stage)
         records = _pick(tx, stage, held, chooser)
         if isinstance(records, Idle):
             return records
-        if overdue := [record for record in records if record.deadline <= tx.now]:
-            tx.ledger_changed = True
+        tx.ledger_changed, now = True, tx.now
+        if overdue := [record for record in records if record.deadline <= now]:
             moves.time_out(tx, overdue)
             records = [record for record in records if record.deadline > tx.now]
             if not records:
                 return Idle(0.0)
         self._last_claim += 1
-        claims.add(tx.db, worker.name, self._last_claim, stage, [record.id for record in records])
+        claims.add(tx.ledger, worker.name, self._last_claim, stage, [record.id for record in records])
         if load.workers > 1 and load.records > len(held) + len(records):
             tx.rings.add(stage)
         if stage and load.bytes > BATCH_BYTES:
             tx.rings.add(stage - 1)
         return Batch(self._last_claim, tx.now, records)
+
+    def _leave_offer(self, tx: Transaction, worker: Worker, chooser: Chooser) -> None:
+        load = tx.ledger.loads[worker.stage]
+        if load.workers == 1 and (offer := chooser.offer) is not None:
+            self._offered[worker.name] = self._last_claim = self._last_claim + 1
+            load.standing, tx.ledger_changed = Standing(worker.name, self._last_claim, offer), True
+
+    def _withdraw_offer(self, tx: Transaction, worker: Worker) -> None:
+        """A batch that it brought, and that the worker has not heard of, goes back to be claimed in the usual way."""
+        load = tx.ledger.loads[worker.stage]
+        if load.standing is not None and load.standing.worker == worker.name:
+            load.standing, tx.ledger_changed = None, True
+        for number, claim in list(claims.of(tx.ledger, worker.name).items()):
+            if claim.is_handed and number != self._heard.get(worker.name):
+                claims.close(tx.ledger, worker.name, number)
+                tx.ledger_changed = True
+        self._offered.pop(worker.name, None)
 
 
 def recount_workers(tx: Transaction) -> None:
@@ -139,13 +162,13 @@ def _is_swamped(tx: Transaction, stage: int) -> bool:
     loads = tx.ledger.loads
     if stage == len(loads) or loads[stage].bytes <= BATCH_BYTES:
         return False
-    held = moves.records_by_id(tx.db, claims.held(tx.db, stage))
+    held = moves.records_by_id(tx.db, claims.held(tx.ledger, stage))
     full = tx.db.config.stages[tx.ledger.tally.stages[stage].name].batch_size or 1
     claimable_bytes = loads[stage].bytes - sum(record.size for record in held)
     return claimable_bytes > BATCH_BYTES and loads[stage].records - len(held) >= full
 
 
-def _apply(tx: Transaction, batch: Batch, report: Report, draft: Draft, held: set[int]) -> None:
+def _apply(tx: Transaction, batch: Batch, report: Report, draft: Draft, held: Collection[int]) -> None:
     records, seconds, load_seconds = batch.records, report.seconds, report.load_seconds
     stage, count, claimed_at = records[0].stage, len(records), batch.claimed_at
     waits = [claimed_at - record.since for record in records]
@@ -154,7 +177,7 @@ def _apply(tx: Transaction, batch: Batch, report: Report, draft: Draft, held: se
     if len(held) == len(draft.cells) == count:
         moves.succeed(tx, records, trails, draft)
         return
-    answered = []
+    answered, held = [], set(held)
     ran_alone = sum(isinstance(outcome, Loss) for outcome in report.outcomes) == 1
     for position, (record, outcome) in enumerate(zip(records, report.outcomes, strict=True)):
         if isinstance(outcome, bytes | list):

@@ -64,16 +64,6 @@ CREATE INDEX records_file ON records (file) WHERE file IS NOT NULL;
 
 CREATE TABLE workers (name TEXT PRIMARY KEY, account BLOB NOT NULL) WITHOUT ROWID;
 
--- A claim lists its records' ids, so that taking a batch writes one row and none of the values again.
-CREATE TABLE claims (
-    worker TEXT NOT NULL,
-    number INTEGER NOT NULL,
-    stage INTEGER NOT NULL,
-    taken INTEGER NOT NULL,      -- how many it began with: a cancel takes ids out, but the worker still runs them
-    records BLOB NOT NULL,
-    PRIMARY KEY (worker, number)
-) WITHOUT ROWID;
-
 CREATE TABLE examples (stage INTEGER PRIMARY KEY, content BLOB NOT NULL);
 """
 

@@ -55,7 +55,7 @@ class SqliteUpkeep:
         if not self._any_due(moves.OPEN, 0.0):
             return False
         with Transaction(self._db) as tx:
-            held, overdue = claims.held(tx.db), []
+            held, overdue = claims.held(tx.ledger), []
             for number, total in tx.db.rows(_DUE, (moves.OPEN, tx.now, _AT_ONCE + len(held))):
                 records = moves.records_of_job(tx.db, number, total, (State.OPEN, State.OPEN))
                 overdue += [record for record in records if record.id not in held]
@@ -139,7 +139,7 @@ class SqliteUpkeep:
 
 
 def _retire(tx: Transaction, name: str, loss: Loss) -> None:
-    for ids, ran_alone in claims.close_all(tx.db, name):
+    for ids, ran_alone in claims.end_lease(tx.ledger, name):
         moves.blame(tx, moves.records_by_id(tx.db, ids), loss, ran_alone=ran_alone)
     tx.db.rows("DELETE FROM workers WHERE name = ?", (name,))
     recount_workers(tx)

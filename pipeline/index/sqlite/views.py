@@ -79,9 +79,9 @@ class SqliteViews:
     def snapshot(self) -> Snapshot:
         with Reading(self._db) as db:
             ledger, workers = db.ledger(), read_workers(db)
-            now, busy, stages = db.now(ledger), claims.holders(db), []
+            now, busy, stages = db.now(ledger), claims.holders(ledger), []
             for stage, (tally, load) in enumerate(zip(ledger.tally.stages, ledger.loads, strict=True)):
-                held = claims.held(db, stage)
+                held = claims.held(ledger, stage)
                 own = [worker for worker in workers if worker.stage == stage]
                 oldest = max(0.0, now - min(_first_arrivals(db, stage, held), default=now))
                 stages.append(StageNow(tally, load.records - len(held), len(held), oldest, own, busy))
@@ -123,8 +123,9 @@ class _Line:
 
     def __init__(self, db: Database) -> None:
         self._db = db
-        self._lanes = db.ledger().lanes
-        self._held = claims.held(db, 0)
+        ledger = db.ledger()
+        self._lanes = ledger.lanes
+        self._held = claims.held(ledger, 0)
 
     def position(self, number: int, total: int) -> int | None:
         """How many waiting inputs go before a job, or None if it has begun. The cost does not grow with the queue."""

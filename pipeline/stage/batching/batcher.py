@@ -6,14 +6,14 @@ from math import ceil
 
 from msgspec import Struct
 
-from pipeline.core.backlog import BATCH_BYTES, Backlog, Choice
+from pipeline.core.backlog import BATCH_BYTES, Backlog, Choice, Offer
 from pipeline.core.config import StageConfig
 from pipeline.stage.batching import choice
 from pipeline.stage.batching.arrivals import Population
 from pipeline.stage.batching.ceiling import Ceiling
 from pipeline.stage.batching.explaining import Explanation, explain
 from pipeline.stage.batching.exploring import Explorer
-from pipeline.stage.batching.formula import Sample
+from pipeline.stage.batching.formula import OVERHEAD, Sample
 from pipeline.stage.batching.history import History
 from pipeline.stage.batching.waiting import Merger, Patience
 
@@ -21,6 +21,7 @@ __all__ = ["Batcher", "Explanation", "Profile"]
 
 _LEAST_WINDOW = 32
 _GROUPING_WINDOW = 256
+_MOST_OVERHEAD = 8 * OVERHEAD
 
 
 class Profile(Struct):
@@ -48,6 +49,8 @@ class Batcher:
         self._explorer = Explorer()
         self._exploring = False
         self._taken = 0
+        self._follows = False
+        self._overhead = OVERHEAD
         self._replan()
 
     @property
@@ -73,6 +76,15 @@ class Batcher:
         """The most records that the settings, memory and the size of the outputs allow in one call."""
         return min(self._limits().values())
 
+    @property
+    def offer(self) -> Offer | None:
+        if self._config.max_wait:
+            return None
+        plan = self._plan
+        return Offer(
+            max(plan.trivial, plan.whole if self._follows else 0), self._sequence > 0 or self._population.size == 1
+        )
+
     def choose(self, backlog: Backlog, now: float) -> Choice:
         plan, sizes, waiting = self._plan, backlog.sizes, len(backlog.sizes)
         if self._config.max_wait and waiting < plan.size:
@@ -85,6 +97,7 @@ class Batcher:
         population = self._population
         population.see(backlog, now, last_stage=self._sequence == len(backlog.paces) - 1)
         load = choice.read_load(plan.costs, backlog, self._sequence, population.size)
+        self._follows = load.paced
         if self._config.max_wait is None and (wait := self._wait_for_company(backlog, load, now)):
             return Choice(wait=wait)
 
@@ -110,13 +123,17 @@ class Batcher:
         # Larger outputs are believed at once and smaller ones slowly, since the error that matters is too much memory.
         each = output_bytes / len(sizes)
         self._output_bytes = max(each, 0.9 * self._output_bytes + 0.1 * each)
-        outdated = history.costs is not self._plan.costs or self._output_limit() != self._planned_output_limit
+        outdated = history.costs is not self._planned_costs or self._output_limit() != self._planned_output_limit
         if self._ceiling and self._ceiling.survived(len(sizes)):
             outdated = True
             if self._ceiling.size > self._configured_most:
                 self._ceiling = None
         if outdated:
             self._replan()
+
+    def observe_overhead(self, seconds: float) -> None:
+        """What a batch took outside the predictor. Much more than usual is a wait, or the cost of large values."""
+        self._overhead += 0.1 * (min(seconds, _MOST_OVERHEAD) - self._overhead)
 
     def rehearse(self, sizes: Sequence[int], seconds: float) -> None:
         """Like `observe`, for a call on the example, which counts only until real calls say otherwise."""
@@ -145,7 +162,7 @@ class Batcher:
         busy = population.found_busy(backlog, now)
         smallest = waiting <= population.smallest_lately(ceil(load.places))
         merged = choice.worth_merging(plan, load, waiting, population.size) if smallest and not load.paced else 0
-        if wait := self._merger.hold(waiting, merged, plan.costs.usual(waiting), now):
+        if wait := self._merger.hold(waiting, merged, ceil(load.places), plan.costs.usual(waiting), now):
             return wait
         patience = self._patience["busy" if busy else "idle"]
         due = population.size - population.downstream(load.later, now)
@@ -177,7 +194,11 @@ class Batcher:
 
     def _replan(self) -> None:
         config = self._config
-        self._planned_output_limit = self._output_limit()
+        self._planned_output_limit, self._planned_costs = self._output_limit(), self._history.costs
         self._plan = choice.make_plan(
-            self._history.costs, self.limit, fixed=config.batch_size is not None, timeout=config.timeout
+            self._history.costs,
+            self.limit,
+            fixed=config.batch_size is not None,
+            timeout=config.timeout,
+            overhead=self._overhead,
         )

@@ -5,6 +5,7 @@ from itertools import accumulate
 from math import ceil
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from pipeline.core.backlog import BATCH_BYTES, Backlog
 from pipeline.stage.batching.costs import Costs
@@ -35,6 +36,8 @@ class Plan(Struct, frozen=True):
     groups_by_size: bool
     trivial: int
     """Up to this many records cost less than one more batch would."""
+    whole: int
+    """Up to this many records are better run together than in halves, whatever their sizes."""
 
 
 class Load(Struct, frozen=True, gc=False):
@@ -54,22 +57,29 @@ class Load(Struct, frozen=True, gc=False):
     """An earlier stage is as slow, so that the next records cannot come much sooner than a batch here would end."""
 
 
-def make_plan(costs: Costs, most: int, *, fixed: bool, timeout: float) -> Plan:
+def make_plan(costs: Costs, most: int, *, fixed: bool, timeout: float, overhead: float = OVERHEAD) -> Plan:
+    """`overhead` is what a batch costs outside the predictor on this machine."""
     seconds = costs.seconds
-    if fixed:
-        size = most
-    else:
+    if not fixed:
         most = min(most, costs.reach)
         while most > 1 and seconds[most] > timeout / 4:
             most -= 1
-        size = best_count(seconds, most, SATURATED)
     known = min(most, costs.reach)
     trivial = next((count - 1 for count in range(1, known + 1) if seconds[count] > 2 * OVERHEAD), most)
+    costs = replace(costs, seconds=[0.0, *(cost + overhead - OVERHEAD for cost in seconds[1:])])
+    size = most if fixed else best_count(costs.seconds, most, SATURATED)
+    known = min(size, known)
     # Sorting must be able to save more than it costs.
-    unpadded = costs.formula.fixed + costs.formula.per_input * min(size, known)
-    padding = seconds[min(size, known)] / costs.corrections[min(size, known)] - unpadded
+    unpadded = costs.formula.fixed + costs.formula.per_input * known
+    padding = seconds[known] / costs.corrections[known] - unpadded
     groups = most > 1 and costs.formula.pads and padding > max(2 * OVERHEAD, 0.05 * unpadded)
-    return Plan(costs, most, max(size, trivial), fixed, groups, trivial)
+    whole = next((count - 1 for count in range(2, known + 1) if _halves_pay(costs.seconds, count)), known)
+    return Plan(costs, most, max(size, trivial), fixed, groups, trivial, 0 if groups else whole)
+
+
+def _halves_pay(seconds: Sequence[float], count: int) -> bool:
+    half, pressure = count // 2, _FOLLOWERS * count
+    return delay(seconds[half], half, pressure) < delay(seconds[count], count, pressure)
 
 
 def delay(seconds: float, count: int, pressure: float) -> float:

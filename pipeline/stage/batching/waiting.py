@@ -119,18 +119,23 @@ class Merger:
         self._busy_batches = 0
         self._until: float | None = None
         self._wanted = 0
+        self._encores = 0
+        """A joined group can be too large, and what is cut from it must then be joined to the next."""
 
-    def hold(self, waiting: int, wanted: int, seconds: float, now: float) -> float:
+    def hold(self, waiting: int, wanted: int, groups: int, seconds: float, now: float) -> float:
         """Seconds more to hold `waiting` records; the next group is at most one batch of `seconds` away."""
         if self._until is None:
-            if self._busy_batches < self._interval or waiting >= wanted:
+            if waiting >= wanted or not (self._encores or self._busy_batches >= self._interval):
                 return 0.0
-            self._until, self._wanted = now + 1.1 * seconds, wanted
-            self._interval = min(_RAREST_MERGE, 2 * self._interval)
-            self._busy_batches = 0
+            if self._encores:
+                self._encores -= 1
+            else:
+                self._interval, self._encores = min(_RAREST_MERGE, 2 * self._interval), groups - 1
+            self._until, self._wanted, self._busy_batches = now + 1.1 * seconds, wanted, 0
         return self._until - now if waiting < self._wanted and self._until - now > 1e-5 else 0.0
 
     def started(self, *, without_pause: bool) -> None:
+        self._encores = self._encores if self._until is not None else 0
         self._until = None
         self._busy_batches = self._busy_batches + 1 if without_pause else 0
         if not without_pause:

@@ -5,6 +5,7 @@ import threading
 import pytest
 
 from pipeline.core.backlog import BATCH_BYTES
+from pipeline.core.records import Worker
 from pipeline.core.states import Cause
 from tests.index.rig import BROKEN, new_job
 from tests.served import PATIENCE
@@ -13,9 +14,10 @@ from tests.served import PATIENCE
 @contextlib.contextmanager
 def ringing(rig, stage):
     """Fails unless what happens inside releases a worker that waits on a handle of its own."""
-    rig.index.wait(stage, 0)
+    worker = Worker("listener", stage, 1, "host", "cpu")
+    rig.index.wait(worker, 0)
     with contextlib.closing(rig.connect()) as other:
-        waiter = threading.Thread(target=other.wait, args=(stage, 2 * PATIENCE), daemon=True)
+        waiter = threading.Thread(target=other.wait, args=(worker, 2 * PATIENCE), daemon=True)
         waiter.start()
         yield
         waiter.join(PATIENCE)

@@ -30,8 +30,8 @@ def test_cancelling_unfinished_jobs_is_the_way_out(rig, names):
     assert rig.restart(stages=stages(*names), cancel_unfinished=True) == 0
     new = rig.submit(b"d")
     rig.drain()
-    assert (rig.outcomes(old), rig.job(old).stages) == ([b"a01", Code.CANCELLED, Code.CANCELLED], ["one", "two"])
-    assert (rig.outcomes(new), rig.job(new).stages) == ([b"d012"[: 1 + len(names)]], names)
+    assert (rig.outcomes(old), rig.job(old).stages) == ([b"a01", Code.CANCELLED, Code.CANCELLED], ("one", "two"))
+    assert (rig.outcomes(new), rig.job(new).stages) == ([b"d012"[: 1 + len(names)]], tuple(names))
 
 
 def test_a_job_can_be_retried_only_under_its_own_stages(rig):
