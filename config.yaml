@@ -9,6 +9,10 @@
 # root_path: ""         # the prefix under which a proxy serves the pipeline, such as /ml/embed
 # cors_origins: []      # pages that may call from a browser, such as [https://app.example.com]
 
+# webhook_hosts: []     # the only hosts that a job's webhook may name, such as [hooks.example.com, "10.0.0.5:9000"]
+# webhook_secret: null  # signs webhooks; such as ${WEBHOOK_SECRET}, which holds whsec_ and then base64
+# notice_webhook: null  # a URL that gets the notices for the operator
+
 # state: .pipeline      # the folder that holds the jobs; keep it on a local disk
 # durability: process   # jobs survive any process dying; `power` also syncs each commit to the disk
 # queue_timeout: 1h     # an input still waiting this long after submission, at any stage, times out
@@ -20,6 +24,7 @@
 #   inputs: 10000       # in one job
 #   queued: 100000      # unfinished inputs of all jobs; past it, new jobs get 429
 #   nesting: 100        # depth of lists and objects in a request
+#   parts: 200000       # that Many can make of one input, at all depths
 
 # stages:
 #   default:                # for every stage
@@ -29,5 +34,7 @@
 #     max_wait: auto        # waits to fill a batch only when that pays; a duration waits up to that long
 #     timeout: 5m           # for one call of the predictor, never for loading
 #     attempts: 3           # crashes that an input may cause by itself before it fails
+#     gather: false         # true takes the parts of each input as one list
+#     batch_by: []          # params on which a batch must agree, such as [language]
 #   predictor_2:            # for one stage, named as its file; beats default
 #     workers: 1

@@ -75,6 +75,16 @@ def is_gone(process):
         return True
 
 
+def _events_in(lines):
+    fields = {}
+    for line in lines:
+        if line:
+            fields.update([line.split(": ", 1)] if line != ":" else [])
+        elif fields:
+            yield fields["event"], json.loads(fields["data"]), fields["id"]
+            fields = {}
+
+
 class Served:
     def __init__(self, folder, log_path, *flags, env=None, command=(sys.executable, "-m", "pipeline")):
         self.folder = Path(folder)
@@ -130,6 +140,14 @@ class Served:
 
     def predict(self, inputs, **fields):
         return self.http.post("/predict", json={"inputs": inputs, **fields}).json()
+
+    @contextlib.contextmanager
+    def events(self, id, after=None):
+        """An iterator of (kind, data, id)."""
+        headers = {} if after is None else {"Last-Event-ID": after}
+        with self.http.stream("GET", f"/jobs/{id}/events", headers=headers) as reply:
+            assert reply.status_code == 200, reply.read()
+            yield _events_in(reply.iter_lines())
 
     def stages(self):
         return self.http.get("/stages").json()["stages"]

@@ -8,6 +8,7 @@ import click
 
 from pipeline.cli.running import HTTP_MODULE, WORKER_MODULE, log_for, read_folder, supervise
 from pipeline.core.config import Config
+from pipeline.core.link import Ready
 from pipeline.supervisor import premises
 from pipeline.supervisor.crew import Crew, Plan, profiles_of
 from pipeline.supervisor.log import OWN
@@ -35,7 +36,7 @@ def serve(path: Path, host: str | None, port: str | None, cancel_unfinished: boo
         def announce() -> None:
             first = crew.workers[0].first_ready
             log.write(OWN, f"ready at {url}; try it with")
-            log.write(OWN, "  " + _curl_line(url, config, first.sample if first else None))
+            log.write(OWN, "  " + _curl_line(url, config, first or Ready()))
 
         supervise(crew, log, announce, cancel_unfinished=cancel_unfinished)
         log.write(OWN, "stopped")
@@ -47,7 +48,9 @@ def _url(listener: socket.socket, config: Config) -> str:
     return f"http://{f'[{host}]' if ':' in host else host}:{port}{config.root_path}"
 
 
-def _curl_line(url: str, config: Config, sample: str | None) -> str:
-    body = shlex.quote('{"inputs": [' + (sample or '"your input"') + "]}")
+def _curl_line(url: str, config: Config, first: Ready) -> str:
+    body = "-d " + shlex.quote('{"inputs": [' + (first.sample or '"your input"') + "]}")
+    if first.sample_file:
+        body = "-F " + shlex.quote(f'inputs=@"{first.sample_file}"')
     key = ' -H "Authorization: Bearer $API_KEY"' if config.api_keys else ""
-    return f"curl {shlex.quote(url + '/predict')}{key} -d {body}"
+    return f"curl {shlex.quote(url + '/predict')}{key} {body}"

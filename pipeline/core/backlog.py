@@ -22,6 +22,8 @@ class Backlog(Struct, frozen=True, gc=False):
     """For each stage, the seconds that one of its workers lately spent per record; 0 before its first batch."""
     workers: Sequence[int]
     """For each stage, its loaded workers."""
+    function: str = ""
+    """The named function that these records are for. Those for another are left out."""
 
 
 class Choice(Struct, frozen=True, gc=False):

@@ -10,6 +10,7 @@ class Limits(Struct, frozen=True):
     inputs: int = 10_000
     queued: int = 100_000
     nesting: int = 100
+    parts: int = 200_000
 
 
 class StageConfig(Struct, frozen=True):
@@ -21,6 +22,8 @@ class StageConfig(Struct, frozen=True):
     max_wait: float | None = None
     timeout: float = 300.0
     attempts: int = 3
+    gather: bool = False
+    batch_by: tuple[str, ...] = ()
 
 
 class Config(Struct, frozen=True):
@@ -30,6 +33,9 @@ class Config(Struct, frozen=True):
     root_path: str = ""
     api_keys: tuple[str, ...] = ()
     cors_origins: tuple[str, ...] = ()
+    webhook_hosts: tuple[str, ...] = ()
+    webhook_secret: str | None = None
+    notice_webhook: str | None = None
     state: str = ".pipeline"
     durability: Literal["process", "power"] = "process"
     queue_timeout: float = 3600.0

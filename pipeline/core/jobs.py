@@ -5,6 +5,7 @@ from typing import Literal, TypeAlias
 
 from msgspec import Struct
 
+from pipeline.core.files import File
 from pipeline.core.states import Failure, State
 from pipeline.core.values import Encoded, Stored
 
@@ -24,6 +25,18 @@ EXACT_POSITIONS = 64
 """A queue position below this is exact. One further back is an estimate, so that polling a long queue stays cheap."""
 
 
+class Options(Struct, frozen=True, gc=False):
+    """What most jobs do without."""
+
+    params: bytes = b""
+    function: str = ""
+    webhook: str = ""
+    names: Sequence[str | None] | None = None
+    """In a job of files, each input's name as it was sent."""
+    files: Sequence[File] = ()
+    """The drafts to which its inputs refer."""
+
+
 class NewJob(Struct, frozen=True, gc=False):
     inputs: Sequence[Encoded]
     priority: int
@@ -32,6 +45,7 @@ class NewJob(Struct, frozen=True, gc=False):
     """Its caller takes the result from the reply, so a success need not be kept for long."""
     key: str | None = None
     fingerprint: bytes | None = None
+    options: Options | None = None
 
 
 class QueueFull(Struct, frozen=True):
@@ -42,7 +56,17 @@ class KeyReused(Struct, frozen=True):
     """The key belongs to a job with other content."""
 
 
-Admission: TypeAlias = str | QueueFull | KeyReused
+class UnknownFunction(Struct, frozen=True):
+    name: str
+    known: Sequence[str]
+
+    def __str__(self) -> str:
+        others = f"the named functions are {', '.join(self.known)}" if self.known else "there are no named functions"
+        return f"no stage defines {f'predictor_{self.name}'!r}; {others}"
+
+
+Refusal: TypeAlias = QueueFull | KeyReused | UnknownFunction
+Admission: TypeAlias = str | Refusal
 """The job's id, or why there is none."""
 
 
@@ -65,6 +89,24 @@ class Job(Struct, frozen=True, gc=False):
     results: Sequence[Result] = ()
     """One for each input once the job has ended. A listing leaves them out."""
     queue_position: int | None = None
+    names: Sequence[str | None] | None = None
+
+
+class Event(Struct, frozen=True, gc=False):
+    """A chunk, or with no `data` the news that an input's chunks from a stage are void."""
+
+    id: int
+    """Rises within a job."""
+    index: int
+    part: Sequence[int]
+    stage: str
+    data: bytes | None
+
+
+class Events(Struct, frozen=True, gc=False):
+    events: Sequence[Event]
+    has_more: bool
+    has_ended: bool
 
 
 class Page(Struct, frozen=True):

@@ -8,6 +8,7 @@ import mmap
 import os
 import signal
 import sys
+import threading
 import time
 from enum import IntEnum
 from typing import TypeAlias, TypeVar
@@ -17,7 +18,7 @@ from msgspec import Struct
 
 from pipeline.core.config import Config
 
-PULSE_BYTES = 64
+PULSE_BYTES = 128
 OUT_OF_MEMORY_EXIT = 137
 
 
@@ -48,12 +49,18 @@ class Ready(Struct, frozen=True, tag=True):
     """What went wrong with the example."""
     sample: str | None = None
     """From the first stage, an example input in JSON."""
+    sample_file: str | None = None
+    """Or its path, if it is a file."""
     preview: str | None = None
     """The start of what the stage made of the example."""
 
 
 class Learnt(Struct, frozen=True, tag=True):
     profile: str
+
+
+class Notice(Struct, frozen=True, tag=True):
+    text: str
 
 
 class Quitting(Struct, frozen=True, tag=True):
@@ -64,7 +71,7 @@ class Drained(Struct, frozen=True, tag=True):
     """No caller is waiting any more."""
 
 
-Event: TypeAlias = Ready | Learnt | Quitting | Drained
+Event: TypeAlias = Ready | Learnt | Notice | Quitting | Drained
 
 
 class Order(IntEnum):
@@ -76,7 +83,7 @@ class Order(IntEnum):
 class Pulse:
     """Times are on the machine's monotonic clock, and 0 means never or not now. Each number has one writer."""
 
-    BEAT, CALL_BEGAN, CALL_SIZE, CALL_CPU, BATCHES, TERMINATED, ORDER, THREADS = range(8)
+    BEAT, CALL_BEGAN, CALL_SIZE, CALL_CPU, BATCHES, TERMINATED, ORDER, THREADS, LOADED = range(9)
 
     def __init__(self, descriptor: int) -> None:
         self.cells = memoryview(mmap.mmap(descriptor, PULSE_BYTES)).cast("d")
@@ -107,6 +114,7 @@ class Link:
     def __init__(self) -> None:
         self._events, pulse = map(int, sys.argv[1:])
         os.set_inheritable(self._events, False)
+        self._sending = threading.RLock()  # A predictor's threads may give notices.
         self.pulse = Pulse(pulse)
         os.close(pulse)
         # A service manager signals every process at once, and a drain needs the children: so the supervisor decides.
@@ -118,7 +126,7 @@ class Link:
         return msgspec.json.decode(sys.stdin.buffer.read(), type=kind)
 
     def send(self, event: Event) -> None:
-        with open(self._events, "wb", closefd=False) as pipe:
+        with self._sending, open(self._events, "wb", closefd=False) as pipe:
             pipe.write(msgspec.json.encode(event) + b"\n")
 
     def _note_signal(self, number: int, frame: object) -> None:

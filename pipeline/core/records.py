@@ -1,10 +1,11 @@
 """What passes between the index and a worker."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Literal, TypeAlias
 
 from msgspec import Struct
 
+from pipeline.core.files import File
 from pipeline.core.states import Failure, Loss
 from pipeline.core.values import Encoded, Stored
 
@@ -20,7 +21,11 @@ class Record(Struct, frozen=True, gc=False):
     since: float
     size: int
     trail: bytes
-    value: Stored
+    value: Stored | tuple[Stored, ...]
+    """In a batch, a gathered record has its parts' values."""
+    marks: int = 0
+    parent: int = 0
+    """For a part, the record that was split."""
 
 
 class Batch(Struct, frozen=True, gc=False):
@@ -28,15 +33,32 @@ class Batch(Struct, frozen=True, gc=False):
     """Tells this claim from any other that the worker makes, of the same records too."""
     claimed_at: float
     records: Sequence[Record]
+    function: str = ""
+    """What follows `predictor_` in the name of the function to call."""
+    params: Sequence[bytes] = ()
+    """Each record's, encoded, or empty for one that has none; and no list at all if none has any."""
 
 
 class Idle(Struct, frozen=True, gc=False):
     """Nothing was claimed. Ask again when the doorbell rings, or after `wait` seconds if that is given."""
 
     wait: float | None = None
+    committed: Collection[int] = ()
+    """From a finish that claims nothing more: the ids of the records that its claim still held."""
 
 
-Outcome: TypeAlias = Encoded | Failure | Loss | None
+class Early(Struct, frozen=True, gc=False):
+    """An output that skips the stages after it."""
+
+    value: Encoded
+
+
+class Parts(Struct, frozen=True, gc=False):
+    outputs: Sequence["Output"]
+
+
+Output: TypeAlias = Encoded | Early | Parts
+Outcome: TypeAlias = Output | Failure | Loss | None
 """An output, a failure, None for a record that did not run, or the loss of the worker, which it may have caused.
 
 The only record of a batch with a loss counts as having run alone.
@@ -48,6 +70,36 @@ class Report(Struct, frozen=True, gc=False):
     seconds: float
     load_seconds: float | None = None
     """Given with a worker's first batch."""
+    files: Mapping[int, Sequence[File]] = {}
+    """By position in the batch, the drafts to which its outcome or its chunks refer."""
+
+
+class Chunk(Struct, frozen=True, gc=False):
+    position: int
+    data: bytes | None
+    """Encoded for the caller. None voids the record's chunks so far."""
+
+
+class Example(Struct, frozen=True):
+    values: Sequence[Encoded] = ()
+    params: bytes = b""
+
+
+def is_output(outcome: Outcome) -> bool:
+    return isinstance(outcome, bytes | list | Early | Parts)
+
+
+def leaves(outcomes: Sequence[Outcome]) -> list[Encoded]:
+    """Every value among the outcomes, in order."""
+    values: list[Encoded] = []
+    for outcome in outcomes:
+        if isinstance(outcome, (bytes, list)):
+            values.append(outcome)
+        elif isinstance(outcome, Early):
+            values.append(outcome.value)
+        elif isinstance(outcome, Parts):
+            values += leaves(outcome.outputs)
+    return values
 
 
 class Worker(Struct, frozen=True):
@@ -62,3 +114,4 @@ class Worker(Struct, frozen=True):
     load_seconds: float | None = None
     batch_size: int | None = None
     max_wait: float | None = None
+    functions: tuple[str, ...] = ()

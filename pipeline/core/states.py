@@ -1,16 +1,27 @@
 """Every state of a record and of a job, and every way from one to another.
 
     OPEN at stage n --output-------------------------> OPEN at stage n + 1, or SUCCEEDED after the last stage
+                    --Done---------------------------> SUCCEEDED
+                    --Many---------------------------> SPLIT, and its parts are OPEN at stage n + 1
                     --exception, miscount------------> FAILED
                     --its worker is lost-------------> OPEN at stage n, or FAILED: see `after_loss`
                     --deadline, while nobody holds it-> TIMED_OUT
                     --cancel-------------------------> CANCELLED
     FAILED, TIMED_OUT, CANCELLED --retry-------------> OPEN at the stage where it stopped
 
+A part goes the same ways, except that it never succeeds by itself:
+
+    OPEN --Done, or reaching its gather or the end---> PARKED
+    SPLIT --its last part is parked------------------> OPEN at the gather, holding the parts; or at the last stage,
+                                                       which only makes them one list
+    PARKED --a Many inside its own closes there------> OPEN at that gather, as a list of one: its own closes later
+    SPLIT input --a part at any depth fails----------> that part's state, and its other open parts are CANCELLED
+    such an input --retry----------------------------> SPLIT, and those parts are OPEN where they stopped
+
 An open record is waiting, or is held by the one claim that names it. Only that claim can finish it, so a cancel, a
 delete or a lost lease fences a late finish by taking the record out of the claim.
 
-A job is open while any of its records is, and then has the greatest state among them.
+A job is open while any of its inputs is open or split, and then has the greatest state among them.
 """
 
 from enum import IntEnum, StrEnum
@@ -29,6 +40,26 @@ class State(IntEnum):
     TIMED_OUT = 2
     FAILED = 3
     CANCELLED = 4
+    SPLIT = 5
+    PARKED = 6
+
+
+class Mark(IntEnum):
+    """Bits, stored with a record. Most records have none, and take the short way everywhere."""
+
+    PARAMS = 1
+    NAMED = 2
+    """Its job names a function."""
+    LASTING = PARAMS | NAMED
+    """The others are cleared when it moves on."""
+    SPLIT = 4
+    GATHERED = 8
+    """Its value is the list of its parts."""
+    CLOSING = 16
+    """Gathered with no stage left to run."""
+    DONE = 32
+    STREAMED = 64
+    """It has sent chunks from its present stage."""
 
 
 class Code(StrEnum):
@@ -42,6 +73,7 @@ class Code(StrEnum):
     STAGE_TIMEOUT = "stage_timeout"
     QUEUE_TIMEOUT = "queue_timeout"
     CANCELLED = "cancelled"
+    UNKNOWN_FUNCTION = "unknown_function"
 
 
 class Failure(Struct, frozen=True, gc=False):

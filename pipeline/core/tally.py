@@ -36,7 +36,7 @@ def _seconds() -> Histogram:
 
 
 def _by_state() -> list[int]:
-    return [0] * len(State)
+    return [0] * (State.CANCELLED + 1)
 
 
 class StageTally(Struct, array_like=True, gc=False):

@@ -33,6 +33,11 @@ def before(trail: bytes, stage: int) -> bytes:
     return trail[: stage * _LENGTH]
 
 
+def merged(trails: Sequence[bytes], stages: int) -> bytes:
+    """One trail for the parts of a record, with an empty entry for each stage that they all skipped."""
+    return _largest(trails, stages).ljust(stages * _LENGTH, b"\0")
+
+
 def visits(trails: Sequence[bytes], names: tuple[str, ...]) -> Sequence[Visit]:
     return _visits(trails[0] if len(trails) == 1 else _largest(trails, len(names)), names)
 
@@ -42,12 +47,13 @@ def _visits(trail: bytes, names: tuple[str, ...]) -> Sequence[Visit]:
     return [
         Visit(name, waited / 1e6, ran / 1e6, size, load >= 0, load / 1e3 if load >= 0 else None)
         for name, (waited, ran, size, load) in zip(names, struct.iter_unpack(_ENTRY, trail), strict=False)
+        if size
     ]
 
 
 def _largest(trails: Sequence[bytes], stages: int) -> bytes:
-    merged = b""
+    largest = b""
     for start in range(0, stages * _LENGTH, _LENGTH):
         if entries := [struct.unpack_from(_ENTRY, trail, start) for trail in trails if len(trail) > start]:
-            merged += struct.pack(_ENTRY, *map(max, zip(*entries, strict=True)))
-    return merged
+            largest += struct.pack(_ENTRY, *map(max, zip(*entries, strict=True)))
+    return largest

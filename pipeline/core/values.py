@@ -1,7 +1,7 @@
 """Encoded values, as the index keeps and moves them without looking inside.
 
-The first byte names the encoding. A caller's input is JSON or msgpack, a value between stages is a pickle, and a final
-output is msgpack (or JSON, for integers too large for it), so that only workers ever unpickle anything.
+The first byte names the encoding. A caller's input is JSON, msgpack or a file; a value between stages is a pickle; and
+a final output is msgpack (or JSON, for integers too large for it), so only workers ever unpickle anything.
 """
 
 from typing import Any, Protocol, TypeAlias
@@ -10,6 +10,8 @@ import msgspec
 
 JSON = b"J"
 MSGPACK = b"M"
+FILE = b"F"
+PICKLE_WITH_FILES = b"P"
 
 INLINE = 16_384
 """The most bytes of one value that lie in the index itself."""

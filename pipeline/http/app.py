@@ -6,9 +6,11 @@ from starlette.routing import Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from pipeline.http.access import Access
+from pipeline.http.events import EventRoutes
 from pipeline.http.jobs import JobRoutes
 from pipeline.http.metrics import MetricsRoutes
 from pipeline.http.openapi import OpenApiRoutes
+from pipeline.http.outputs import OutputRoutes
 from pipeline.http.parameters import quoted
 from pipeline.http.problems import Problem, as_problem
 from pipeline.http.service import Service
@@ -38,7 +40,14 @@ class Gate:
         self._access = Access(service.config)
         submitting = Submitting(service)
         self._submissions = {"/predict": submitting.predict, "/jobs": submitting.jobs}
-        groups = (JobRoutes(service), StatusRoutes(service), MetricsRoutes(service), OpenApiRoutes(service.config))
+        groups = (
+            JobRoutes(service),
+            OutputRoutes(service),
+            EventRoutes(service),
+            StatusRoutes(service),
+            MetricsRoutes(service),
+            OpenApiRoutes(service.config),
+        )
         self._router = Router([route for group in groups for route in group.routes], redirect_slashes=False)
 
     async def serve(self, scope: Scope, receive: Receive, send: Send) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import TypeAlias
 
 from pipeline.core.config import Config
-from pipeline.core.jobs import Admission, KeyReused, NewJob, QueueFull
+from pipeline.core.jobs import Admission, KeyReused, NewJob, Refusal, UnknownFunction
 from pipeline.http.aside import Aside
 from pipeline.http.problems import Problem
 from pipeline.http.watcher import Waiter, Watcher
@@ -38,7 +38,7 @@ class Desk:
 
     def submit(self, job: NewJob, size: int, waiter: Waiter) -> None:
         """The waiter gets the job, or the reason why it was refused."""
-        if size > _SMALL_BYTES or len(job.inputs) > _SMALL_INPUTS:
+        if size > _SMALL_BYTES or len(job.inputs) > _SMALL_INPUTS or (job.options and job.options.files):
             # By itself, so that small jobs neither wait for its file nor share its lack of room.
             self._commit_aside([(job, waiter)])
             return
@@ -79,7 +79,7 @@ class Desk:
     def _commit_aside(self, group: _Group) -> asyncio.Task[None]:
         async def commit() -> None:
             try:
-                admissions = await self._writes.do(lambda jobs: jobs.submit([job for job, _ in group]))
+                admissions = await self._writes.do(lambda jobs: _submit(jobs, [job for job, _ in group]))
             except Exception as error:
                 _refuse(group, error)
             else:
@@ -99,7 +99,9 @@ class Desk:
                 waiter.answer.set_exception(self._problem(admission))
         self._watcher.add(admitted, may_have_ended=may_have_ended)
 
-    def _problem(self, refusal: QueueFull | KeyReused) -> Problem:
+    def _problem(self, refusal: Refusal) -> Problem:
+        if isinstance(refusal, UnknownFunction):
+            return Problem(422, f"`function` is unknown: {refusal}.")
         if isinstance(refusal, KeyReused):
             return Problem(
                 422, "This Idempotency-Key belongs to a job with other content; use a new key for a new job."
@@ -107,6 +109,13 @@ class Desk:
         seconds = min(_LONGEST_RETRY_AFTER, max(1, math.ceil(refusal.retry_after)))
         detail = f"The queue is full: limits.queued allows {self._limits.queued} unfinished inputs. Try again later."
         return Problem(429, detail, {"Retry-After": str(seconds)})
+
+
+def _submit(jobs: Jobs, group: Sequence[NewJob]) -> list[Admission]:
+    try:
+        return jobs.submit(group)
+    finally:
+        jobs.files.discard(file.key for job in group if job.options for file in job.options.files)
 
 
 def _refuse(group: _Group, error: Exception) -> None:

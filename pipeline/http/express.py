@@ -57,7 +57,7 @@ class Express:
         def answer(future: "asyncio.Future[Job | None]") -> None:
             job = None if future.exception() else future.result()
             if job is not None and job.status == "succeeded" and replies.is_small(job):
-                body = replies.encode(replies.in_full(job), head.media_type)
+                body = replies.encode(replies.in_full(job, self._service.config.root_path), head.media_type)
                 rest = b"content-type: %b\r\ncontent-length: %d\r\n\r\n%b" % (head.media_type, len(body), body)
                 reply(b"HTTP/1.1 200 OK\r\n", rest)
             else:
@@ -98,7 +98,7 @@ class Express:
         length = int(headers.get(b"content-length", 0))
         if not parsed.is_kept_alive or declared.charset or declared.compression or not 0 < length <= QUICK_BYTES:
             return None
-        if any(name in headers for name in _UNUSUAL):
+        if declared.boundary or any(name in headers for name in _UNUSUAL):
             return None
         return Head(length, declared.msgpack, replies.wanted_type(headers.get(b"accept", b""), declared.msgpack))
 

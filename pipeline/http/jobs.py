@@ -10,7 +10,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from pipeline.core.jobs import Job, Status
 from pipeline.http import parameters, replies
-from pipeline.http.problems import Problem
+from pipeline.http.problems import Problem, no_such_job
 from pipeline.http.service import Service
 from pipeline.index.contract import Jobs
 
@@ -34,17 +34,17 @@ class JobRoutes:
             await self._write(lambda jobs: jobs.delete(id))
             return Response(status_code=204)
         seconds = parameters.wait_seconds(request.scope["query_string"], dict(request.scope["headers"]))
-        return _reply(request, await self._service.watcher.wait(id, request.receive, seconds))
+        return self._reply(request, await self._service.watcher.wait(id, request.receive, seconds))
 
     async def cancel(self, request: Request) -> ASGIApp:
         id = request.path_params["id"]
         await self._write(lambda jobs: jobs.cancel(id))
-        return _reply(request, await self._service.watcher.wait(id, request.receive, 0))
+        return self._reply(request, await self._service.watcher.wait(id, request.receive, 0))
 
     async def retry(self, request: Request) -> ASGIApp:
         id = request.path_params["id"]
         await self._write(lambda jobs: jobs.retry(id))
-        return _reply(request, await self._service.watcher.wait(id, request.receive, 0))
+        return self._reply(request, await self._service.watcher.wait(id, request.receive, 0))
 
     async def page(self, request: Request) -> Response:
         query = parameters.query(request.scope["query_string"], ["status", "limit", "cursor"])
@@ -61,22 +61,17 @@ class JobRoutes:
 
     async def _write(self, write: Callable[[Jobs], bool]) -> None:
         if not await self._service.writes.do(write):
-            raise _no_such_job()
+            raise no_such_job()
 
+    def _reply(self, request: Request, job: Job | None) -> ASGIApp:
+        if job is None:
+            raise no_such_job()
 
-def _reply(request: Request, job: Job | None) -> ASGIApp:
-    if job is None:
-        raise _no_such_job()
+        async def respond(scope: Scope, receive: Receive, send: Send) -> None:
+            await replies.send_job(send, job, self._service.config.root_path, 200, _wanted_type(request))
 
-    async def respond(scope: Scope, receive: Receive, send: Send) -> None:
-        await replies.send_job(send, job, 200, _wanted_type(request))
-
-    return respond
+        return respond
 
 
 def _wanted_type(request: Request) -> bytes:
     return replies.wanted_type(request.headers.get("accept", "").encode("latin-1"))
-
-
-def _no_such_job() -> Problem:
-    return Problem(404, "There is no such job. One that has ended is forgotten after keep_results.")

@@ -13,6 +13,7 @@ from pipeline.core.config import Config
 from pipeline.core.jobs import Status
 from pipeline.http.body.submission import JobRequest
 from pipeline.http.jobs import LARGEST_CURSOR, LARGEST_PAGE
+from pipeline.http.outputs import LARGEST_INDEX
 from pipeline.http.parameters import LONGEST_KEY, LONGEST_WAIT
 from pipeline.http.problems import MEDIA_TYPE, ProblemDocument
 from pipeline.http.replies import JobPage, JobReply
@@ -27,10 +28,10 @@ _PROBLEMS = {
     403: "The origin or the host name is not allowed.",
     404: "There is no such job.",
     408: "The body came too slowly.",
-    409: "The job cannot be retried.",
+    409: "The job's state does not allow it.",
     413: "The body is past a limit of size, count or nesting.",
     415: "The type or the encoding is not supported.",
-    422: "The body is no job, or the Idempotency-Key belongs to other content.",
+    422: "The body is no job, names an unknown function or webhook host, or reuses an Idempotency-Key.",
     429: "The queue is full; see Retry-After.",
     503: "The server is draining, or not ready; see Retry-After.",
     507: "The disk is nearly full.",
@@ -50,7 +51,12 @@ class OpenApiRoutes:
 def document(config: Config) -> _Json:
     kinds = (JobRequest, JobReply, JobPage, StagesReply, Health, ProblemDocument)
     _, schemas = msgspec.json.schema_components(kinds, ref_template=_REFERENCE)
-    schemas["JobRequest"]["properties"]["inputs"]["maxItems"] = min(config.limits.inputs, config.limits.queued)
+    request, most = schemas["JobRequest"], min(config.limits.inputs, config.limits.queued)
+    request["properties"]["inputs"]["maxItems"] = request["properties"]["files"]["maxProperties"] = most
+    request["oneOf"] = [
+        {"required": [name], "properties": {name: {"type": kind}}}
+        for name, kind in (("inputs", "array"), ("files", "object"))
+    ]
     return {
         "openapi": "3.1.0",
         "info": {"title": "predictor-pipeline", "version": version("predictor-pipeline")},
@@ -80,7 +86,13 @@ def _paths() -> _Json:
         _parameter("limit", "query", "Jobs in a page.", type="integer", minimum=1, maximum=LARGEST_PAGE, default=100),
         _parameter("cursor", "query", "`next` of the page before.", type="integer", minimum=0, maximum=LARGEST_CURSOR),
     ]
-    body = {"requestBody": {"required": True, "content": _content(JobRequest)}}
+    body = {"requestBody": {"required": True, "content": _content(JobRequest) | _form()}}
+    index = _parameter("index", "path", "The input's position.", type="integer", minimum=0, maximum=LARGEST_INDEX)
+    file = [_parameter(name, "path", "As in the file's `url`.", type="string") for name in ("key", "name")]
+    last = _parameter("Last-Event-ID", "header", "Resume after this event.", type="string", pattern="^[0-9]{0,15}$")
+    ranges = {206: "The Range of the file that was asked for.", 416: "The Range is outside the file."}
+    output = {200: "The output, as JSON or msgpack, or the file that it is.", 204: "The output is null."} | ranges
+    events = {200: "Server-sent events: `chunk`, `reset` and `end`.", 204: "Nothing follows the `end` that you have."}
     submitted = {200: "The job ended within the wait.", 202: "The job is committed; see Location."}
     predicted = {
         200: "The job succeeded.",
@@ -102,6 +114,13 @@ def _paths() -> _Json:
             "get": _operation("read", "Read a job", job, JobReply, (400, 404), id, wait, prefer),
             "delete": _operation("delete", "Forget a job", {204: "It is gone."}, None, (404, 507), id),
         },
+        "/jobs/{id}/outputs/{index}": {
+            "get": _operation("output", "Read one output", output, None, (400, 404, 409), id, index, wait, prefer)
+        },
+        "/jobs/{id}/files/{key}/{name}": {
+            "get": _operation("file", "Fetch a job's file", {200: "The file."} | ranges, None, (404,), id, *file)
+        },
+        "/jobs/{id}/events": {"get": _operation("events", "Follow a job's chunks", events, None, (400, 404), id, last)},
         "/jobs/{id}/cancel": {"post": _operation("cancel", "Cancel a job", job, JobReply, (404, 507), id)},
         "/jobs/{id}/retry": {
             "post": _operation("retry", "Reopen what did not succeed", job, JobReply, (404, 409, 507), id)
@@ -142,6 +161,16 @@ def _content(kind: type) -> Any:
     media_types = [MEDIA_TYPE if kind is ProblemDocument else "application/json"]
     media_types += ["application/msgpack"] if kind in (JobRequest, JobReply, JobPage) else []
     return {media_type: {"schema": {"$ref": _REFERENCE.format(name=kind.__name__)}} for media_type in media_types}
+
+
+def _form() -> _Json:
+    def own(name: str) -> _Json:
+        return {"$ref": _REFERENCE.format(name=f"JobRequest/properties/{name}")}
+
+    fields = {name: own(name) for name in JobRequest.__struct_fields__ if name not in ("inputs", "files")}
+    fields["inputs"] = {"type": "array", "minItems": 1, "items": {"type": "string", "format": "binary"}}
+    schema = {"type": "object", "properties": fields, "required": ["inputs"], "additionalProperties": False}
+    return {"multipart/form-data": {"schema": schema, "encoding": {"params": {"contentType": "application/json"}}}}
 
 
 def _parameter(name: str, place: str, description: str, **schema: object) -> _Json:

@@ -36,6 +36,10 @@ class Problem(Exception):
         return Response(msgspec.json.encode(document), self.status, self.headers, MEDIA_TYPE)
 
 
+def no_such_job() -> Problem:
+    return Problem(404, "There is no such job. One that has ended is forgotten after keep_results.")
+
+
 def as_problem(error: Exception) -> Problem | None:
     """What to tell the caller, unless it has left. An error that nobody expected goes to the log."""
     if isinstance(error, ClientDisconnect):

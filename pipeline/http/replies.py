@@ -1,6 +1,7 @@
 """A job as callers see it, in JSON or msgpack."""
 
 import asyncio
+import re
 import time
 from collections.abc import Sequence
 from functools import lru_cache
@@ -10,16 +11,18 @@ import msgspec
 from msgspec import Meta, Struct
 from starlette.types import Send
 
+from pipeline.core.files import LINK, key_in
 from pipeline.core.jobs import Job, Status
 from pipeline.core.states import Failure
 from pipeline.core.trail import Visit, visits
-from pipeline.core.values import decode_portable
+from pipeline.core.values import Stored, decode_portable
 from pipeline.http.problems import Problem
 
 JSON_TYPE = b"application/json"
 MSGPACK_TYPE = b"application/msgpack"
 
 _LARGE_BYTES = 256_000
+_LINK = LINK.encode()
 
 
 class InputError(Struct, gc=False):
@@ -50,6 +53,7 @@ class JobReply(Struct, gc=False, omit_defaults=True):
     finished_at: str | None
     stages: Sequence[Visit]
     queue_position: Annotated[int | None, Meta(description="While queued: the inputs that go before it.")] = None
+    names: Annotated[Sequence[str | None] | None, Meta(description="In a job of files: their names as sent.")] = None
 
 
 class JobPage(Struct):
@@ -60,30 +64,50 @@ class JobPage(Struct):
 
 
 def summary(job: Job) -> JobReply:
-    finished_at = _timestamp(job.finished_at) if job.finished_at is not None else None
-    progress, created_at = Progress(job.done, job.total), _timestamp(job.created_at)
-    return JobReply(job.id, job.status, None, [], progress, created_at, finished_at, [], job.queue_position)
+    finished_at = timestamp(job.finished_at) if job.finished_at is not None else None
+    progress, created_at = Progress(job.done, job.total), timestamp(job.created_at)
+    return JobReply(job.id, job.status, None, [], progress, created_at, finished_at, [], job.queue_position, job.names)
 
 
-def in_full(job: Job) -> JobReply:
+def in_full(job: Job, prefix: str) -> JobReply:
     reply = summary(job)
     if job.finished_at is None:
         return reply
-    reply.outputs = outputs = []
+    outputs: list[Any] = []
+    reply.outputs = outputs
     for result in job.results:
         outcome = result.outcome
-        if isinstance(outcome, bytes):
-            outputs.append(decode_portable(outcome))
-        elif isinstance(outcome, Failure):
+        if isinstance(outcome, Failure):
             reply.errors.append(InputError(len(outputs), job.stages[result.stage], outcome.code, outcome.message))
             outputs.append(None)
         else:
-            try:
-                outputs.append(decode_portable(outcome.load()))
-            except FileNotFoundError:
-                raise Problem(404, "The job's outputs are no longer kept; see keep_results.") from None
+            outputs.append(value_of(outcome, job.id, prefix))
     reply.stages = visits([result.trail for result in job.results], job.stages)
     return reply
+
+
+def value_of(stored: Stored, job: str, prefix: str) -> Any:
+    """An output or a chunk, with the addresses of its files."""
+    if isinstance(stored, bytes):
+        value, has_files = decode_portable(stored), _LINK in stored
+    else:
+        try:
+            pieces = stored.load()
+        except FileNotFoundError:
+            raise Problem(404, "The job's outputs are no longer kept; see keep_results.") from None
+        value, has_files = decode_portable(pieces), re.search(_LINK, pieces[-1]) is not None
+    pending = [value] if has_files else []
+    while pending:
+        if key_in(item := pending.pop()):
+            item["url"] = f"{prefix}/jobs/{job}/files/{item['url'].removeprefix(LINK)}"
+        elif isinstance(item, dict | list):
+            pending += item.values() if isinstance(item, dict) else item
+    return value
+
+
+def file_key(stored: bytes) -> str | None:
+    """If the whole output is one file."""
+    return key_in(decode_portable(stored)) if _LINK in stored else None
 
 
 def encode(reply: object, media_type: bytes) -> bytes:
@@ -113,20 +137,23 @@ def is_small(job: Job) -> bool:
     return size < _LARGE_BYTES
 
 
-async def send_job(
-    send: Send, job: Job, status: int, media_type: bytes, headers: Sequence[tuple[bytes, bytes]] = ()
-) -> None:
+async def body_of(job: Job, media_type: bytes, prefix: str) -> bytes:
     if is_small(job):
-        body = encode(in_full(job), media_type)
-    else:
-        body = await asyncio.to_thread(lambda: encode(in_full(job), media_type))
+        return encode(in_full(job, prefix), media_type)
+    return await asyncio.to_thread(lambda: encode(in_full(job, prefix), media_type))
+
+
+async def send_job(
+    send: Send, job: Job, prefix: str, status: int, media_type: bytes, headers: Sequence[tuple[bytes, bytes]] = ()
+) -> None:
+    body = await body_of(job, media_type, prefix)
     all_headers = [(b"content-type", media_type), (b"content-length", b"%d" % len(body)), *headers]
     await send({"type": "http.response.start", "status": status, "headers": all_headers})
     await send({"type": "http.response.body", "body": body})
 
 
 @lru_cache(maxsize=256)  # Jobs that were committed together have the same times.
-def _timestamp(moment: float) -> str:
+def timestamp(moment: float) -> str:
     return f"{time.strftime('%Y-%m-%dT%H:%M:%S', time.gmtime(moment))}.{int(moment % 1 * 1000):03}Z"
 
 

@@ -1,5 +1,6 @@
 """uvicorn, under the supervisor's orders."""
 
+import asyncio
 import contextlib
 import gc
 import socket
@@ -15,6 +16,7 @@ from pipeline.http.connections import KEEP_ALIVE, cut_off_stalled
 from pipeline.http.express import Express
 from pipeline.http.express_connection import ExpressConnection
 from pipeline.http.service import Service
+from pipeline.http.webhooks import Sender
 from pipeline.index.contract import Jobs
 
 
@@ -37,12 +39,16 @@ async def serve(brief: HttpBrief, link: Link, open_index: Callable[[bool], Jobs]
     # A request leaves few cycles, and at the usual threshold the collector would look at every waiting caller often.
     gc.freeze()
     gc.set_threshold(20_000)
-    await _Server(config, service, link).serve([socket.socket(fileno=brief.listener)])
+    sender = Sender(service, link)
+    sending = asyncio.create_task(sender.run())
+    await _Server(config, service, link, sender).serve([socket.socket(fileno=brief.listener)])
+    sending.cancel()
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, service: Service, link: Link) -> None:
+    def __init__(self, config: uvicorn.Config, service: Service, link: Link, sender: Sender) -> None:
         super().__init__(config)
+        self._sender = sender
         self._service = service
         self._link = link
         self._told: set[type] = set()
@@ -58,6 +64,7 @@ class _Server(uvicorn.Server):
         self._tell_once(Ready)
         service.watcher.turn()
         if counter % 10 == 0:
+            self._sender.look()
             cut_off_stalled(self.server_state.connections, time.monotonic())
         if service.is_draining and service.desk.is_idle and service.watcher.is_idle:
             self._tell_once(Drained)

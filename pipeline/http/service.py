@@ -21,7 +21,7 @@ class Service:
         self.slow_reads = Aside(open_index(True))
         self.watcher = Watcher(self.jobs)
         self.desk = Desk(config, self.jobs, self.writes, self.watcher)
-        self.bodies = BodyReader(config.limits, Path(config.state))
+        self.bodies = BodyReader(config.limits, Path(config.state), self.jobs.files)
         self._pulse = pulse
 
     @property

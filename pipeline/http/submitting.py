@@ -4,18 +4,21 @@ import asyncio
 import contextlib
 from collections.abc import Callable
 
+from msgspec import Raw
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
-from pipeline.core.jobs import Job, NewJob
+from pipeline.core.jobs import Job, NewJob, Options
 from pipeline.core.values import JSON, MSGPACK, tagged
 from pipeline.http import parameters
 from pipeline.http.body.submission import Submission, fingerprint
+from pipeline.http.body.uploads import Upload
 from pipeline.http.parameters import Headers
 from pipeline.http.problems import Problem
 from pipeline.http.replies import send_job, wanted_type
 from pipeline.http.service import Service
 from pipeline.http.watcher import Waiter
+from pipeline.http.webhooks import allowed_url
 from pipeline.index.contract import DiskFull, Jobs
 
 PREDICT_STATUSES = {"succeeded": 200, "failed": 500, "timed_out": 504, "cancelled": 409, "queued": 202, "running": 202}
@@ -27,6 +30,7 @@ _FINGERPRINT_ASIDE = 128_000
 class Submitting:
     def __init__(self, service: Service) -> None:
         self._service = service
+        self._prefix = service.config.root_path
         self._location = f"{service.config.root_path}/jobs/".encode()
 
     async def jobs(self, scope: Scope, headers: Headers, receive: Receive, send: Send) -> None:
@@ -34,7 +38,7 @@ class Submitting:
         waiter, media_type = await self._submit(headers, receive, seconds)
         job = _still_there(await waiter.answer)
         status = 200 if seconds and job.finished_at is not None else 202
-        await send_job(send, job, status, media_type, [(b"location", self._location + job.id.encode())])
+        await send_job(send, job, self._prefix, status, media_type, [(b"location", self._location + job.id.encode())])
 
     async def predict(self, scope: Scope, headers: Headers, receive: Receive, send: Send) -> None:
         waiter, media_type = await self._submit(headers, receive, None)
@@ -49,10 +53,10 @@ class Submitting:
                 await self._if_there_is_room(lambda jobs: jobs.cancel(waiter.id))
             raise
         if job.finished_at is not None:
-            await send_job(send, job, PREDICT_STATUSES[job.status], media_type)
+            await send_job(send, job, self._prefix, PREDICT_STATUSES[job.status], media_type)
             return
         await self._if_there_is_room(lambda jobs: jobs.keep([job.id]))
-        await send_job(send, job, 202, media_type, [(b"location", self._location + job.id.encode())])
+        await send_job(send, job, self._prefix, 202, media_type, [(b"location", self._location + job.id.encode())])
 
     def hand_in(
         self,
@@ -74,9 +78,11 @@ class Submitting:
         if priority is None:
             priority = _PREDICT_PRIORITY if seconds is None else 0
         tag = MSGPACK if submission.msgpack else JSON
-        inputs = [tagged(tag, raw) for raw in submission.inputs]
-        brief = seconds is None and key is None
-        job = NewJob(inputs, priority, submission.queue_timeout or config.queue_timeout, brief, key, digest)
+        inputs = [
+            tagged(tag, given) if isinstance(given, Raw) else given.file.as_input() for given in submission.inputs
+        ]
+        timeout, brief = submission.queue_timeout or config.queue_timeout, seconds is None and key is None
+        job = NewJob(inputs, priority, timeout, brief, key, digest, self._options(submission))
         waiter = Waiter(service.watcher.loop.create_future(), receive, seconds)
         service.desk.submit(job, submission.size, waiter)
         return waiter
@@ -84,12 +90,27 @@ class Submitting:
     async def _submit(self, headers: Headers, receive: Receive, seconds: float | None) -> tuple[Waiter, bytes]:
         key = parameters.idempotency_key(headers[b"idempotency-key"]) if b"idempotency-key" in headers else None
         submission = await self._service.bodies.read(headers, receive)
-        digest = None
-        if key is not None:
-            is_large = submission.size > _FINGERPRINT_ASIDE
-            digest = await asyncio.to_thread(fingerprint, submission) if is_large else fingerprint(submission)
-        waiter = self.hand_in(submission, receive, seconds, key, digest)
+        files = self._service.jobs.files
+        drafts = [given.file.key for given in submission.inputs if isinstance(given, Upload)]
+        try:
+            digest = None
+            if key is not None and (drafts or submission.size > _FINGERPRINT_ASIDE):
+                digest = await asyncio.to_thread(fingerprint, submission, files)
+            elif key is not None:
+                digest = fingerprint(submission, files)
+            waiter = self.hand_in(submission, receive, seconds, key, digest)
+        except BaseException:
+            files.discard(drafts)
+            raise
         return waiter, wanted_type(headers.get(b"accept", b""), submission.msgpack)
+
+    def _options(self, submission: Submission) -> Options | None:
+        uploads = [given for given in submission.inputs if isinstance(given, Upload)]
+        if not (uploads or submission.params or submission.function or submission.webhook):
+            return None
+        webhook = allowed_url(submission.webhook, self._service.config) if submission.webhook else ""
+        names = [given.name if isinstance(given, Upload) else None for given in submission.inputs] if uploads else None
+        return Options(submission.params, submission.function or "", webhook, names, [given.file for given in uploads])
 
     async def _if_there_is_room(self, write: Callable[[Jobs], object]) -> None:
         with contextlib.suppress(DiskFull):

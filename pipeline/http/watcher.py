@@ -6,7 +6,7 @@ becomes the answer of those for whom it was made.
 
 import asyncio
 import contextlib
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive
@@ -37,13 +37,26 @@ class Watcher:
         self._waiting: dict[str, list[Waiter]] = {}
         self._fresh: list[Waiter] = []
         self._lingering: list[Waiter] = []
+        self._followers: dict[str, set[asyncio.Event]] = {}
+        self.on_endings: Callable[[], None] | None = None
         self._turns = 0
-        self._closed = False
+        self.is_closed = False
         self.loop.add_reader(jobs.endings_bell(), self._on_bell)
 
     @property
     def is_idle(self) -> bool:
-        return not self._waiting
+        return not (self._waiting or self._followers)
+
+    @contextlib.contextmanager
+    def following(self, id: str) -> Iterator[asyncio.Event]:
+        """The event is set whenever the job may have news."""
+        self._followers.setdefault(id, set()).add(news := asyncio.Event())
+        try:
+            yield news
+        finally:
+            self._followers[id].remove(news)
+            if not self._followers[id]:
+                del self._followers[id]
 
     async def wait(self, id: str, receive: Receive, seconds: float) -> Job | None:
         """Raises ClientDisconnect if the caller leaves."""
@@ -58,7 +71,7 @@ class Watcher:
         at_once = []
         for id, waiter in callers:
             waiter.id = id
-            if waiter.seconds == 0 or self._closed:
+            if waiter.seconds == 0 or self.is_closed:
                 at_once.append(waiter)
                 continue
             self._waiting.setdefault(id, []).append(waiter)
@@ -78,6 +91,8 @@ class Watcher:
                 self._listen_for_leaving(waiter)
         self._lingering, self._fresh = self._fresh, []
         self._turns += 1
+        if self._turns % _TURNS_BETWEEN_POLLS == 0:
+            self._wake_followers(self._followers)
         if self._waiting and self._turns % _TURNS_BETWEEN_POLLS == 0:
             ids = list(self._waiting)
             with contextlib.suppress(Exception):  # Reading them all finds out whom the fault concerns.
@@ -86,13 +101,24 @@ class Watcher:
 
     def close(self) -> None:
         """Answers everybody with their job as it is now."""
-        self._closed = True
+        self.is_closed = True
         waiters = [waiter for waiters in self._waiting.values() for waiter in waiters]
         self._waiting.clear()
+        self._wake_followers(self._followers)
         self._answer(waiters)
 
     def _on_bell(self) -> None:
-        self._look(self._jobs.endings())
+        ids = self._jobs.endings()
+        self._look(ids)
+        if self._followers:
+            self._wake_followers(ids)
+        if self.on_endings:
+            self.on_endings()
+
+    def _wake_followers(self, ids: Collection[str]) -> None:
+        for id in ids:
+            for news in self._followers.get(id, ()):
+                news.set()
 
     def _look(self, ids: Collection[str]) -> None:
         waiting = self._waiting

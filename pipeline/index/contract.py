@@ -4,16 +4,18 @@ A handle belongs to one thread at a time. Each operation is atomic. The index ow
 no server runs.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
+from pathlib import Path
 from typing import Protocol
 
 from pipeline.core.backlog import Chooser
 from pipeline.core.errors import PipelineError
-from pipeline.core.jobs import Admission, Job, NewJob, Page, Status
-from pipeline.core.records import Batch, Idle, Report, Worker
+from pipeline.core.files import File
+from pipeline.core.jobs import Admission, Events, Job, NewJob, Page, Status
+from pipeline.core.records import Batch, Chunk, Example, Idle, Report, Worker
 from pipeline.core.states import Loss
 from pipeline.core.tally import Snapshot
-from pipeline.core.values import Encoded
+from pipeline.core.webhooks import Webhook
 
 
 class Busy(PipelineError):
@@ -36,8 +38,30 @@ class Conflict(PipelineError):
     """The job's state does not allow the operation."""
 
 
+class Files(Protocol):
+    """Jobs' files. Each is written as a draft, and becomes its job's in the commit that names it."""
+
+    def create(self) -> tuple[str, Path]:
+        """A key, and the empty draft to fill."""
+
+    def require_room(self, size: int, *, for_new_job: bool) -> None:
+        """Raises DiskFull."""
+
+    def path(self, key: str) -> Path:
+        """Of a job's file, or of this process's draft. It must not be changed."""
+
+    def discard(self, keys: Iterable[str]) -> None:
+        """Removes those that are still drafts."""
+
+    def scratch(self) -> Path:
+        """A folder for this process to make and use, which is removed some time after its end."""
+
+
 class Queue(Protocol):
     """A worker's side."""
+
+    @property
+    def files(self) -> Files: ...
 
     def register(self, worker: Worker) -> None: ...
 
@@ -47,6 +71,7 @@ class Queue(Protocol):
     def claim(self, worker: Worker, chooser: Chooser) -> Batch | Idle:
         """Takes waiting records of the worker's stage. A suspect comes alone, and an overdue record never comes.
 
+        A batch agrees on its function and on the stage's `batch_by`. Chunks that its records sent before are voided.
         Nothing is claimed while the next stage has too much waiting. Raises LeaseLost.
         """
 
@@ -56,21 +81,30 @@ class Queue(Protocol):
         Raises LeaseLost, or DiskFull, after which the same call can be made again.
         """
 
+    def emit(self, worker: Worker, batch: Batch, chunks: Sequence[Chunk], report: Report) -> Collection[int]:
+        """Commits chunks, and then the outcomes that are not None, while the batch runs on. Fenced like `finish`.
+
+        Returns the ids of the records that the claim still holds.
+        """
+
     def wait(self, worker: Worker, seconds: float) -> Batch | None:
         """Returns when there may be something to claim, or after `seconds`.
 
         It may bring a batch that was claimed for the worker, within the offer of the chooser that last found nothing.
         """
 
-    def example(self, stage: int) -> Sequence[Encoded] | None:
+    def example(self, stage: int) -> Example | None:
         """The example as the stage before left it: None until it has, and empty if there is none."""
 
-    def leave_example(self, stage: int, values: Sequence[Encoded]) -> None:
+    def leave_example(self, stage: int, example: Example, files: Sequence[File] = ()) -> None:
         """Leaves the example for `stage`, unless it has one."""
 
 
 class Jobs(Protocol):
     """The callers' side. An id that names no job gives None, False or no entry."""
+
+    @property
+    def files(self) -> Files: ...
 
     def submit(self, jobs: Sequence[NewJob]) -> list[Admission]:
         """Commits the jobs together. One that is refused costs the others nothing. Raises DiskFull."""
@@ -79,6 +113,17 @@ class Jobs(Protocol):
 
     def ended(self, ids: Collection[str]) -> list[str]:
         """Those of the ids whose jobs have ended or are gone."""
+
+    def events(self, id: str, after: int) -> Events | None:
+        """The next few of a job's events."""
+
+    def file(self, id: str, key: str) -> File | None: ...
+
+    def due_webhooks(self, most: int) -> list[Webhook]:
+        """Up to `most` for each receiver. A job is kept for as long as its webhook is owed."""
+
+    def settle_webhook(self, id: str, again_in: float | None) -> None:
+        """Counts a try, and with no `again_in` forgets the webhook."""
 
     def page(self, status: Status | None, start: int | None, limit: int) -> Page:
         """Newest first."""
@@ -98,7 +143,7 @@ class Jobs(Protocol):
         """A descriptor that is readable when `endings` has something."""
 
     def endings(self) -> list[str]:
-        """Ids of jobs that may have ended since the last call. They are hints, and some can be missing."""
+        """Ids of jobs that may have ended, or have new events, since the last call. Some can be missing."""
 
     def snapshot(self) -> Snapshot: ...
 
@@ -125,6 +170,9 @@ class Upkeep(Protocol):
 
     def tidy(self) -> None:
         """Does the index's own housework, so that no caller or worker pays for it. Call it a few times a second."""
+
+    def announce(self, url: str, body: bytes) -> None:
+        """Owes a webhook that belongs to no job."""
 
     def wake(self) -> None:
         """Rings every stage's doorbell."""

@@ -1,7 +1,7 @@
-"""Values too large for the index: one file for each batch or group of submissions.
+"""Values too large for the index: one file for each batch or group of submissions. Jobs' own files lie here too.
 
 A file is written whole under a draft name, and takes its real name inside the transaction that refers to it. So under
-the write lock, a file with a real name that no record refers to is litter.
+the write lock, a file with a real name that no row refers to is litter.
 """
 
 import contextlib
@@ -34,10 +34,6 @@ class Draft(msgspec.Struct, frozen=True, gc=False):
     files: list[str | None]
     file: str | None = None
 
-    def only(self, positions: Collection[int]) -> "Draft":
-        sizes, cells = [self.sizes[at] for at in positions], [self.cells[at] for at in positions]
-        return Draft(sizes, cells, [self.files[at] for at in positions], self.file)
-
 
 class Spool:
     def __init__(self, folder: Path, *, sync: bool) -> None:
@@ -59,7 +55,7 @@ class Spool:
 
     def _write(self, file: str, values: Sequence[Encoded]) -> list[bytes]:
         places = []
-        descriptor = os.open(self._draft_path(file), os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+        descriptor = os.open(self.draft_path(file), os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
         try:
             offset = 0
             for value in values:
@@ -75,29 +71,48 @@ class Spool:
             if self._sync:
                 os.fsync(descriptor)
         except BaseException:
-            os.unlink(self._draft_path(file))
+            os.unlink(self.draft_path(file))
             raise
         finally:
             os.close(descriptor)
         return places
 
-    def publish(self, draft: Draft) -> None:
-        if draft.file is None:
-            return
-        os.rename(self._draft_path(draft.file), f"{self._folder}/{draft.file}")
-        if self._sync:
-            sync_folder(self._folder)
+    def create(self) -> str:
+        file = os.urandom(12).hex()
+        os.close(os.open(self.draft_path(file), os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600))
+        return file
 
-    def discard(self, draft: Draft) -> None:
-        """Removes the file if it was never published."""
-        if draft.file is not None:
+    def sync(self, files: Iterable[str]) -> None:
+        """For drafts that somebody else has filled."""
+        if self._sync:
+            for file in files:
+                with contextlib.suppress(FileNotFoundError):  # It is published already.
+                    sync_path(self.draft_path(file))
+
+    def publish(self, files: Collection[str]) -> None:
+        for file in files:
+            os.rename(self.draft_path(file), self.path(file))
+        if self._sync and files:
+            sync_path(self._folder)
+
+    def retract(self, files: Iterable[str]) -> None:
+        for file in files:
+            with contextlib.suppress(OSError):
+                os.rename(self.path(file), self.draft_path(file))
+
+    def discard(self, files: Iterable[str]) -> None:
+        """Removes those that were never published."""
+        for file in files:
             with contextlib.suppress(FileNotFoundError):
-                os.unlink(self._draft_path(draft.file))
+                os.unlink(self.draft_path(file))
+
+    def path(self, file: str) -> str:
+        return f"{self._folder}/{file}"
 
     def remove(self, files: Iterable[str]) -> None:
         for file in files:
             with contextlib.suppress(FileNotFoundError):
-                os.unlink(f"{self._folder}/{file}")
+                os.unlink(self.path(file))
 
     def published(self) -> list[str]:
         return list(filter(_PUBLISHED.fullmatch, os.listdir(self._folder)))
@@ -109,7 +124,7 @@ class Spool:
     def read(self, file: str, place: bytes) -> Pieces:
         spans = msgspec.msgpack.decode(place, type=list[tuple[int, int]])
         start, end = spans[0][0], sum(spans[-1])
-        with open(f"{self._folder}/{file}", "rb", buffering=0) as stream:
+        with open(self.path(file), "rb", buffering=0) as stream:
             # Touching a mapping past the end of its file would kill the process.
             if os.fstat(stream.fileno()).st_size < end:
                 raise OSError(f"spool file {file} is cut short")
@@ -125,13 +140,13 @@ class Spool:
                     rest = rest[count:]
         return [whole[offset - start : offset - start + size] for offset, size in spans]
 
-    def _draft_path(self, file: str) -> str:
+    def draft_path(self, file: str) -> str:
         return f"{self._folder}/{file}.{os.getpid()}.draft"
 
 
-def sync_folder(folder: str | Path) -> None:
-    """Makes the names in it survive a power cut."""
-    descriptor = os.open(folder, os.O_RDONLY)
+def sync_path(path: str | Path) -> None:
+    """Makes a file, or the names in a folder, survive a power cut."""
+    descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
     finally:

@@ -1,79 +1,158 @@
 """One call of a predictor: stored values in, encoded outputs or a fault out."""
 
+import inspect
+import sys
 import time
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias
 
 from msgspec import Struct
 
 from pipeline.core.link import Pulse
-from pipeline.core.states import Code, Failure
-from pipeline.core.values import Encoded, Pieces, Stored
+from pipeline.core.records import Batch, Outcome, Record
+from pipeline.core.states import Code, Failure, Mark
+from pipeline.core.values import decode_portable
+from pipeline.index.contract import DiskFull
 from pipeline.stage import encoding
-from pipeline.stage.faults import describe, is_out_of_memory, own_traceback, release_memory
-from pipeline.stage.loading import Predictor
+from pipeline.stage.faults import failure_of, own_traceback, release_memory
+from pipeline.stage.loading import Model
+from pipeline.stage.outlet import Outlet
+from pipeline.stage.outputs import Encoder
+from pipeline.stage.shelf import Shelf
+from pipeline.stage.streaming import Stream
+
+_PAUSE_WHEN_FULL = 1.0
+
+OutletMaker: TypeAlias = Callable[[], Outlet]
+"""Gives the batch's outlet, which is made only if a generator needs it."""
 
 
-class Call(Struct, frozen=True, gc=False):
+class Call(Struct, frozen=True):
     """Either each input has its outcome, or the call as a whole has a fault."""
 
     seconds: float
-    outcomes: Sequence[Encoded | Failure] = ()
+    outcomes: Sequence[Outcome] = ()
     fault: Failure | None = None
+    ended: Mapping[int, Outcome] = {}
+    """With a fault: by index in the call, the inputs that a generator had ended before it."""
+    values: tuple[list[Any], Sequence[object]] | None = None
+    """The inputs and the outputs themselves, if the stage has a `finalize`."""
 
 
 class Caller:
-    def __init__(self, predictor: Predictor, stage: str, pulse: Pulse, *, is_last: bool) -> None:
-        self._predictor = predictor
-        self._stage = stage
+    def __init__(self, model: Model, encoder: Encoder, shelf: Shelf, pulse: Pulse, *, gathers: bool) -> None:
+        self._model = model
+        self._encoder = encoder
+        self._shelf = shelf
         self._pulse = pulse
-        self._encode: Callable[[object], Encoded] = encoding.for_caller if is_last else encoding.for_next_stage
+        self._gathers = gathers
 
-    def call(self, values: Sequence[Stored | Pieces], batch_size: int) -> Call:
+    def call(self, batch: Batch, group: Sequence[int], batch_size: int, outlet: OutletMaker | None) -> Call:
+        """Runs the records at those positions. Without `outlet`, chunks go nowhere."""
         # Decoding and encoding can run the user's code too, so they are under its timeout and its blame.
-        self._pulse.begin_call(len(values))
-        cpu = time.process_time()
-        call = self._call(values, batch_size)
+        self._pulse.begin_call(len(group))
+        cpu, no_room = time.process_time(), None
+        try:
+            call = self._call(batch, group, batch_size, outlet)
+        except DiskFull as error:
+            call, no_room = Call(0.0, [None] * len(group)), str(error)
         if call.fault is not None and call.fault.code is Code.OUT_OF_MEMORY:
             release_memory()
         self._pulse.end_call(time.process_time() - cpu)
+        if no_room:
+            print(f"a call will be made again, when there is room for its files: {no_room}", file=sys.stderr)
+            time.sleep(_PAUSE_WHEN_FULL)
         return call
 
-    def _call(self, values: Sequence[Stored | Pieces], batch_size: int) -> Call:
+    def finalize(self, inputs: list[Any], outputs: Sequence[object]) -> None:
+        self._pulse.begin_call(0)
+        cpu = time.process_time()
         try:
-            inputs = list(map(encoding.decode, values))
-        except Exception as error:
-            return Call(0.0, fault=_failure(Code.BAD_INPUT, error, "its stored value cannot be read: "))
-        began = time.perf_counter()
-        try:
-            returned = self._predictor(inputs, batch_size)
+            self._model.finalize(inputs, outputs)
         except SystemExit:
             raise
         except BaseException as error:
-            return Call(time.perf_counter() - began, fault=_failure(Code.PREDICTOR_ERROR, error))
+            print(f"finalize failed: {own_traceback(error)}", file=sys.stderr)
+        self._pulse.end_call(time.process_time() - cpu)
+
+    def _call(self, batch: Batch, group: Sequence[int], batch_size: int, outlet: OutletMaker | None) -> Call:
+        model, shelf, stream = self._model, self._shelf, None
+        records = batch.records if len(group) == len(batch.records) else [batch.records[at] for at in group]
+        try:
+            inputs = [encoding.decode(record.value, shelf) for record in records]
+        except DiskFull:
+            raise
+        except Exception as error:
+            return Call(0.0, fault=failure_of(Code.BAD_INPUT, error, "its stored value cannot be read: "))
+        if records[0].marks and records[0].marks & Mark.CLOSING:
+            return self._conclude(0.0, records, group, inputs, None)
+        if self._gathers:
+            inputs = [v if r.marks & Mark.GATHERED else [v] for r, v in zip(records, inputs, strict=True)]
+        given = list(inputs) if model.has_finalize else None
+        began = time.perf_counter()
+        try:
+            returned = model.call(batch.function, inputs, batch_size, lambda: _params(batch, group))
+            if type(returned) is not list and (inspect.isgenerator(returned) or inspect.isasyncgen(returned)):
+                stream = Stream(model.stage, records, group, self._encoder, outlet() if outlet else None)
+                stream.run(returned) if inspect.isgenerator(returned) else model.wait_for(stream.run_async(returned))
+        except SystemExit:
+            raise
+        except BaseException as error:
+            fault = failure_of(Code.PREDICTOR_ERROR, error)
+            return Call(time.perf_counter() - began, fault=fault, ended=stream.ended if stream else {})
         seconds = time.perf_counter() - began
+        if stream is not None:
+            return self._conclude_stream(seconds, records, group, stream, given)
         outputs = _as_list(returned)
-        if outputs is None or len(outputs) != len(values):
+        if outputs is None or len(outputs) != len(group):
             came = f"a value of type {type(returned).__name__}" if outputs is None else _count(len(outputs), "output")
             message = (
-                f"{self._stage}.py returned {came} for {_count(len(values), 'input')}; "
+                f"{model.stage}.py returned {came} for {_count(len(group), 'input')}; "
                 "return a list with one output for each input, in order."
             )
             return Call(seconds, fault=Failure(Code.BAD_OUTPUT, message))
-        outcomes = list(map(self._outcome, outputs))
-        for outcome in outcomes:
-            if type(outcome) is Failure and outcome.code is Code.OUT_OF_MEMORY:
-                return Call(seconds, fault=outcome)
-        return Call(seconds, outcomes)
+        return self._conclude(seconds, records, group, outputs, given)
 
-    def _outcome(self, output: object) -> Encoded | Failure:
-        if isinstance(output, BaseException):
-            return _failure(Code.PREDICTOR_ERROR, output)
-        try:
-            return self._encode(output)
-        except Exception as error:
-            opening = f"{self._stage}.py returned a value of type {type(output).__name__} that cannot be passed on: "
-            return _failure(Code.BAD_OUTPUT, error, opening)
+    def _conclude(
+        self,
+        seconds: float,
+        records: Sequence[Record],
+        group: Sequence[int],
+        outputs: Sequence[object],
+        inputs: list[Any] | None,
+    ) -> Call:
+        return _made(seconds, list(map(self._encoder.outcome, outputs, records, group)), {}, inputs, outputs)
+
+    def _conclude_stream(
+        self, seconds: float, records: Sequence[Record], group: Sequence[int], stream: Stream, inputs: list[Any] | None
+    ) -> Call:
+        if isinstance(stream.fault, DiskFull):
+            raise stream.fault
+        if stream.fault is not None:
+            return Call(seconds, fault=stream.fault, ended=stream.ended)
+        outcomes = [
+            stream.ended[index] if index in stream.ended else self._encoder.outcome(*arguments)
+            for index, arguments in enumerate(zip(stream.outputs, records, group, strict=True))
+        ]
+        return _made(seconds, outcomes, stream.ended, inputs, stream.outputs)
+
+
+def _made(
+    seconds: float,
+    outcomes: Sequence[Outcome],
+    ended: Mapping[int, Outcome],
+    inputs: list[Any] | None,
+    outputs: Sequence[object],
+) -> Call:
+    for outcome in outcomes:
+        if type(outcome) is Failure and outcome.code is Code.OUT_OF_MEMORY:
+            return Call(seconds, fault=outcome, ended=ended)
+    return Call(seconds, outcomes, values=None if inputs is None else (inputs, outputs))
+
+
+def _params(batch: Batch, group: Sequence[int]) -> list[dict[str, Any]]:
+    encoded = [batch.params[at] if batch.params else b"" for at in group]
+    return [decode_portable(params) if params else {} for params in encoded]
 
 
 def _as_list(returned: Any) -> Sequence[object] | None:
@@ -86,11 +165,6 @@ def _as_list(returned: Any) -> Sequence[object] | None:
         except Exception:
             return None
     return None
-
-
-def _failure(code: Code, error: BaseException, opening: str = "") -> Failure:
-    code = Code.OUT_OF_MEMORY if is_out_of_memory(error) else code
-    return Failure(code, opening + describe(error), own_traceback(error))
 
 
 def _count(number: int, noun: str) -> str:

@@ -2,31 +2,64 @@
 
 import contextlib
 import io
+import os
 import pickle
 import sys
 from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import msgspec
 
-from pipeline.core.values import INLINE, JSON, MSGPACK, Encoded, Pieces, Stored, decode_portable, tagged
+from pipeline.core.authoring import Done, End, Many
+from pipeline.core.files import File
+from pipeline.core.records import Early, Outcome, Parts
+from pipeline.core.values import (
+    FILE,
+    INLINE,
+    JSON,
+    MSGPACK,
+    PICKLE_WITH_FILES,
+    Encoded,
+    Pieces,
+    Stored,
+    decode_portable,
+    tagged,
+)
+from pipeline.stage.shelf import Shelf
+
+PLAIN = frozenset({str, int, float, bool, bytes, type(None)})
 
 _PICKLE = 0x80
-_PLAIN = frozenset({str, int, float, bool, bytes, type(None)})
 _HEADROOM = b"\x91" * 64  # Lists within lists: the HTTP process writes an output from deeper in its stack.
+_PNG_MODES = ("1", "L", "LA", "I;16", "P", "RGB", "RGBA")
+_MISPLACED = "pipeline.{} belongs in an input's place, not inside another value; and End is for a generator to yield"
 
 
-def decode(stored: Stored | Pieces) -> Any:
+def decode(stored: Stored | Pieces | tuple[Stored, ...], shelf: Shelf) -> Any:
     """Each call makes a value of its own, so a predictor that changes its input spoils nothing."""
     if isinstance(stored, bytes):
-        return pickle.loads(stored) if stored[0] == _PICKLE else decode_portable(stored)
-    pieces: Pieces = [memoryview(bytearray(piece)) for piece in stored] if isinstance(stored, list) else stored.load()
-    return pickle.loads(pieces[0], buffers=pieces[1:]) if pieces[0][0] == _PICKLE else decode_portable(pieces)
+        if stored[0] == _PICKLE:
+            return pickle.loads(stored)
+        pieces: Pieces = [stored]
+    elif isinstance(stored, tuple):
+        return [decode(part, shelf) for part in stored]
+    else:
+        pieces = [memoryview(bytearray(piece)) for piece in stored] if isinstance(stored, list) else stored.load()
+    tag = pieces[0][:1]
+    if tag == JSON or tag == MSGPACK:  # noqa: SIM109 - a writable view cannot be hashed
+        return decode_portable(pieces)
+    if tag == FILE:
+        return shelf.lend(msgspec.msgpack.decode(pieces[0][1:], type=File))
+    if tag == PICKLE_WITH_FILES:
+        return _Unpickler(pieces, shelf).load()
+    return pickle.loads(pieces[0], buffers=pieces[1:])
 
 
-def for_next_stage(value: object) -> Encoded:
+def for_next_stage(value: object, shelf: Shelf) -> Encoded:
     """Large buffers are not copied: the result points into them until it is written."""
-    if type(value) in _PLAIN:
+    if type(value) in PLAIN:
         return pickle.dumps(value, 5)
     large: Pieces = []
 
@@ -36,9 +69,12 @@ def for_next_stage(value: object) -> Encoded:
             large.append(raw)
         return len(raw) < INLINE
 
-    stream = io.BytesIO()
-    _Pickler(stream, 5, buffer_callback=stays_inside).dump(value)
-    return [stream.getvalue(), *large] if large else stream.getvalue()
+    stream, files = io.BytesIO(), len(shelf.fresh)
+    pickler = _Pickler(stream, 5, buffer_callback=stays_inside)
+    pickler.shelf = shelf
+    pickler.dump(value)
+    body = PICKLE_WITH_FILES + stream.getvalue() if len(shelf.fresh) > files else stream.getvalue()
+    return [body, *large] if large else body
 
 
 def snapshot(value: Encoded) -> Encoded:
@@ -46,15 +82,26 @@ def snapshot(value: Encoded) -> Encoded:
     return value if isinstance(value, bytes) else list(map(bytes, value))
 
 
-def for_caller(value: object) -> Encoded:
+def snapshot_of(outcome: Outcome) -> Outcome:
+    if isinstance(outcome, Early):
+        return Early(snapshot(outcome.value))
+    if isinstance(outcome, Parts):
+        return Parts([snapshot_of(output) for output in outcome.outputs])  # type: ignore[misc]
+    return snapshot(outcome) if isinstance(outcome, list) else outcome
+
+
+def for_caller(value: object, shelf: Shelf) -> Encoded:
     """Raises unless a caller can have the value as JSON too."""
+    if type(value) is str:
+        return tagged(MSGPACK, msgspec.msgpack.encode(value))
+    plain_form = partial(_plain_form, shelf=shelf)
     try:
-        body = msgspec.msgpack.encode(value, enc_hook=_plain_form)
+        body = msgspec.msgpack.encode(value, enc_hook=plain_form)
     except OverflowError:
-        body = msgspec.json.encode(value, enc_hook=_plain_form)
+        body = msgspec.json.encode(value, enc_hook=plain_form)
         msgspec.json.decode(b"[" * len(_HEADROOM) + body + b"]" * len(_HEADROOM))
         return tagged(JSON, body)
-    if type(value) not in _PLAIN and not _is_numeric_array(value):
+    if type(value) not in PLAIN and not _is_numeric_array(value):
         msgspec.json.encode(msgspec.msgpack.decode(_HEADROOM + body))
     return tagged(MSGPACK, body)
 
@@ -63,7 +110,16 @@ def _is_numeric_array(value: object) -> bool:
     return getattr(getattr(value, "dtype", None), "kind", None) in ("f", "i", "u", "b")
 
 
-def _plain_form(value: Any) -> Any:
+def _plain_form(value: Any, shelf: Shelf) -> Any:
+    if isinstance(value, Path):
+        if not value.is_file():
+            raise FileNotFoundError(f"a Path must be that of a file, and there is no file {value.name!r}")
+        file, size = shelf.keep(value)
+        return file.as_output(size)
+    if isinstance(value, getattr(sys.modules.get("PIL.Image"), "Image", ())):
+        return _as_png(value, shelf)
+    if isinstance(value, Done | Many | End):
+        raise TypeError(_MISPLACED.format(type(value).__name__))
     if hasattr(value, "tolist"):  # Arrays, tensors and their scalars.
         listed = value.tolist()
         return float(value) if type(listed) is type(value) else listed  # A long double gives itself back.
@@ -79,7 +135,31 @@ def _plain_form(value: Any) -> Any:
     raise TypeError(f"a value of type {type(value).__qualname__} has no JSON form")
 
 
+def _as_png(image: Any, shelf: Shelf) -> dict[str, Any]:
+    if image.mode not in _PNG_MODES:
+        image = image.convert("RGBA" if image.has_transparency_data else "RGB")
+    with shelf.new_file("image.png", image.width * image.height) as (file, path):
+        image.save(path, "PNG", compress_level=1)
+    return file.as_output(path.stat().st_size)
+
+
+def _lent_file(key: str, name: str) -> Path:
+    raise pickle.UnpicklingError("only a worker can open a job's file")
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, pieces: Pieces, shelf: Shelf) -> None:
+        super().__init__(io.BytesIO(pieces[0][1:]), buffers=pieces[1:])
+        self._shelf = shelf
+
+    def find_class(self, module: str, name: str) -> Any:
+        found = super().find_class(module, name)
+        return (lambda *fields: self._shelf.lend(File(*fields))) if found is _lent_file else found
+
+
 class _Pickler(pickle.Pickler):
+    shelf: Shelf
+
     def reducer_override(self, value: Any) -> Any:
         """numpy and torch are recognised if the predictor has imported them."""
         if type(value) is getattr(sys.modules.get("numpy"), "ndarray", None):
@@ -87,6 +167,11 @@ class _Pickler(pickle.Pickler):
             return (value if value.flags.writeable else value.copy()).__reduce_ex__(5)
         if isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ())):
             return _reduce_tensor(value, sys.modules["torch"])
+        if isinstance(value, Path) and os.path.isfile(value):
+            file, _ = self.shelf.keep(value)
+            return _lent_file, (file.key, file.name)
+        if isinstance(value, Done | Many | End):
+            raise TypeError(_MISPLACED.format(type(value).__name__))
         return NotImplemented
 
 

@@ -6,6 +6,8 @@ import os
 import sys
 import traceback
 
+from pipeline.core.states import Code, Failure
+
 _LONGEST_MESSAGE = 2000
 _LONGEST_TRACEBACK = 20_000
 _MOST_CAUSES = 8
@@ -25,7 +27,7 @@ def describe(error: BaseException) -> str:
     except Exception:
         text = "(its message could not be read)"
     name = type(error).__name__
-    return _printable(f"{name}: {text}" if text else name)[:_LONGEST_MESSAGE]
+    return printable(f"{name}: {text}" if text else name)[:_LONGEST_MESSAGE]
 
 
 def own_traceback(error: BaseException) -> str:
@@ -35,9 +37,14 @@ def own_traceback(error: BaseException) -> str:
     while trace is not None and trace.tb_frame.f_code.co_filename.startswith(ours):
         trace = trace.tb_next
     try:
-        return _printable("".join(traceback.format_exception(type(error), error, trace)))[-_LONGEST_TRACEBACK:].rstrip()
+        return printable("".join(traceback.format_exception(type(error), error, trace)))[-_LONGEST_TRACEBACK:].rstrip()
     except Exception:
         return describe(error)
+
+
+def failure_of(code: Code, error: BaseException, opening: str = "") -> Failure:
+    code = Code.OUT_OF_MEMORY if is_out_of_memory(error) else code
+    return Failure(code, opening + describe(error), own_traceback(error))
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -72,5 +79,5 @@ def release_memory() -> None:
         torch.cuda.empty_cache()
 
 
-def _printable(text: str) -> str:
+def printable(text: str) -> str:
     return text.encode(errors="backslashreplace").decode()

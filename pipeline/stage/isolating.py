@@ -1,17 +1,17 @@
 """Runs a batch so that no input pays for another: a call that fails is split until the culprit runs alone."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from msgspec import Struct
 
 from pipeline.core.records import Outcome
 from pipeline.core.states import Cause, Code, Failure, Loss
-from pipeline.core.values import Encoded
 from pipeline.stage.calling import Call
-from pipeline.stage.encoding import snapshot
+from pipeline.stage.encoding import snapshot_of
 
 
-class Verdict(Struct, gc=False):
+class Verdict(Struct):
     outcomes: list[Outcome]
     seconds: float = 0.0
     first_fault: Failure | None = None
@@ -19,40 +19,51 @@ class Verdict(Struct, gc=False):
     """The smallest call of several inputs that ran out of memory."""
     loss: Loss | None = None
     """Why the worker must not go on."""
+    to_finalize: list[tuple[Sequence[int], tuple[list[Any], Sequence[object]]]] = []
+    """The positions and the values of each call that succeeded."""
 
 
-def isolate(count: int, call: Callable[[slice], Call], check_example: Callable[[], Failure | None]) -> Verdict:
+def isolate(count: int, call: Callable[[Sequence[int]], Call], check_example: Callable[[], Failure | None]) -> Verdict:
     """`call` runs some of the batch from its original values. `check_example` tells whether the model still works."""
     verdict = Verdict([None] * count)
-    groups = [slice(0, count)]
+    groups: list[Sequence[int]] = [range(count)]
     culprits = 0
     unconfirmed: list[int] = []
     while groups:
         group = groups.pop()
-        size = group.stop - group.start
+        size = len(group)
         # Where most inputs fail, halving would only double the calls.
-        hopeless = culprits > 1 and 2 * culprits >= group.start
+        hopeless = culprits > 1 and 2 * culprits >= group[0]
         if size > 1 and (hopeless or (verdict.too_many and size > verdict.too_many // 2)):
             groups += _halves(group)
             continue
         made = call(group)
         verdict.seconds += made.seconds
         if (fault := made.fault) is None:
-            # After a part of the batch come more calls, before anything is written.
-            verdict.outcomes[group] = made.outcomes if size == count else map(_keep, made.outcomes)
+            if made.values is not None:
+                verdict.to_finalize.append((group, made.values))
+            if size == count:
+                verdict.outcomes[:] = made.outcomes
+                continue
+            for position, outcome in zip(group, made.outcomes, strict=True):
+                verdict.outcomes[position] = snapshot_of(outcome)  # More calls come before anything is written.
             continue
         verdict.first_fault = verdict.first_fault or fault
+        for index, outcome in made.ended.items():
+            verdict.outcomes[group[index]] = outcome
+        if not (group := [position for index, position in enumerate(group) if index not in made.ended]):
+            continue
         if size > 1:
             verdict.too_many = size if fault.code is Code.OUT_OF_MEMORY else verdict.too_many
             groups += _halves(group)
         elif fault.code is Code.OUT_OF_MEMORY:
             loss = Loss(Cause.OUT_OF_MEMORY, f"ran out of memory: {fault.message}")
-            return _lose(verdict, loss, suspects=[group.start], innocent=unconfirmed)
+            return _lose(verdict, loss, suspects=[group[0]], innocent=unconfirmed)
         else:
-            verdict.outcomes[group.start] = fault
+            verdict.outcomes[group[0]] = fault
             culprits += 1
             if fault.code is Code.PREDICTOR_ERROR:
-                unconfirmed.append(group.start)
+                unconfirmed.append(group[0])
             # The example runs after the first culprit and after the last input, not after each of many.
             if culprits == 1 and not _confirm(verdict, unconfirmed, check_example):
                 return verdict
@@ -60,13 +71,9 @@ def isolate(count: int, call: Callable[[slice], Call], check_example: Callable[[
     return verdict
 
 
-def _keep(outcome: Encoded | Failure) -> Encoded | Failure:
-    return outcome if isinstance(outcome, Failure) else snapshot(outcome)
-
-
-def _halves(group: slice) -> list[slice]:
-    middle = (group.start + group.stop) // 2
-    return [slice(middle, group.stop), slice(group.start, middle)]
+def _halves(group: Sequence[int]) -> list[Sequence[int]]:
+    middle = len(group) // 2
+    return [half for half in (group[middle:], group[:middle]) if half]
 
 
 def _confirm(verdict: Verdict, unconfirmed: list[int], check_example: Callable[[], Failure | None]) -> bool:

@@ -1,6 +1,7 @@
 """Importing the user's files, as `python` would run them."""
 
 import contextlib
+import functools
 import importlib.util
 import inspect
 import os
@@ -14,24 +15,50 @@ from typing import Any
 from pipeline.core.errors import SetupError
 from pipeline.stage.faults import describe, own_traceback
 
+_NAMED = "predictor_"
 
-class Predictor:
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self._function = function
-        try:
-            self._takes_batch_size = "batch_size" in list(inspect.signature(function).parameters)[1:]
-        except ValueError:  # Native code may have no signature.
-            self._takes_batch_size = False
+
+class Model:
+    """A stage's file, once imported."""
+
+    def __init__(self, stage: str, module: ModuleType) -> None:
+        usual = getattr(module, "predictor", None)
+        if not callable(usual):
+            raise SetupError(f"{stage}.py has no function named predictor; add `def predictor(inputs): ...`.")
+        # A model or a class that happens to have such a name was not meant for callers.
+        named = {
+            name.removeprefix(_NAMED): value
+            for name, value in vars(module).items()
+            if name.startswith(_NAMED) and (inspect.isroutine(value) or isinstance(value, functools.partial))
+        }
+        self.stage = stage
+        self.functions = tuple(filter(None, named))
+        self._functions = {name: (function, _keywords(function)) for name, function in (named | {"": usual}).items()}
+        self._finalize: Any = getattr(module, "finalize", None)
+        # `from weakref import finalize` is no hook.
+        self.has_finalize = callable(self._finalize) and not inspect.isclass(self._finalize)
         self._loop: Any = None
 
-    def __call__(self, inputs: list[Any], batch_size: int) -> object:
-        result = self._function(inputs, batch_size=batch_size) if self._takes_batch_size else self._function(inputs)
-        return self._await(result) if type(result) is not list and inspect.isawaitable(result) else result
+    def call(self, name: str, inputs: list[Any], batch_size: int, params: Callable[[], object]) -> Any:
+        function, keywords = self._functions[name]
+        result = function(inputs, **{word: params() if word == "params" else batch_size for word in keywords})
+        return self.wait_for(result) if type(result) is not list and inspect.isawaitable(result) else result
 
-    def _await(self, result: Awaitable[object]) -> object:
+    def finalize(self, inputs: list[Any], outputs: object) -> None:
+        if inspect.isawaitable(result := self._finalize(inputs, outputs)):
+            self.wait_for(result)
+
+    def wait_for(self, result: Awaitable[object]) -> object:
         # One loop for all calls, because clients and locks belong to the loop that first used them.
         self._loop = self._loop or _event_loop()
         return self._loop.run_until_complete(result)
+
+
+def _keywords(function: Callable[..., Any]) -> list[str]:
+    try:
+        return [name for name in list(inspect.signature(function).parameters)[1:] if name in ("batch_size", "params")]
+    except ValueError:  # Native code may have no signature.
+        return []
 
 
 def _event_loop() -> Any:
@@ -51,21 +78,22 @@ def enter(code: Path, stage: str) -> None:
     sys.argv = [f"{stage}.py"]
 
 
-def load_predictor(code: Path, stage: str) -> Predictor:
-    function = getattr(_import(code, stage), "predictor", None)
-    if not callable(function):
-        raise SetupError(f"{stage}.py has no function named predictor; add `def predictor(inputs): ...`.")
-    return Predictor(function)
+def load_model(code: Path, stage: str) -> Model:
+    return Model(stage, _import(code, stage))
 
 
-def load_example(code: Path) -> list[Any]:
+def load_example(code: Path) -> tuple[list[Any], dict[str, Any]]:
+    """The inputs and the params."""
     if not (code / "example.py").exists():
-        return []
-    example = getattr(_import(code, "example"), "example", None)
+        return [], {}
+    module = _import(code, "example")
+    example, params = getattr(module, "example", None), getattr(module, "params", None) or {}
     if not isinstance(example, list | tuple):
         found = "none" if example is None else f"a {type(example).__name__}"
         raise SetupError(f"example.py must set `example` to a list of inputs, but it has {found}.")
-    return list(example)
+    if not isinstance(params, dict):
+        raise SetupError(f"example.py must set `params` to one dict for all inputs, not a {type(params).__name__}.")
+    return list(example), params
 
 
 def _import(code: Path, name: str) -> ModuleType:

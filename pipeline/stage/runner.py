@@ -2,79 +2,92 @@
 
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
-from pipeline.core.records import Record
+from pipeline.core.records import Batch, Example, Record, is_output, leaves
 from pipeline.core.states import Code, Failure
 from pipeline.core.values import Encoded, length
-from pipeline.stage.batching.batcher import Batcher
+from pipeline.stage.batching.batchers import Batchers
 from pipeline.stage.batching.tuning import tune
-from pipeline.stage.calling import Call, Caller
+from pipeline.stage.calling import Call, Caller, OutletMaker
 from pipeline.stage.isolating import Verdict, isolate
+from pipeline.stage.shelf import Shelf
 
 _TRACEBACKS_AT_ONCE = 10.0
 _TRACEBACKS_A_SECOND = 1.0
 
 
 class Runner:
-    def __init__(self, caller: Caller, batcher: Batcher) -> None:
-        self.batcher = batcher
+    def __init__(self, caller: Caller, shelf: Shelf, batchers: Batchers) -> None:
+        self._shelf = shelf
+        self.batchers = batchers
         self._caller = caller
-        self._example: list[Encoded] = []
+        self._example = Example()
         """Those of the example's inputs that are known to succeed."""
         self._may_log = _TRACEBACKS_AT_ONCE
         self._logged_at = 0.0
         self._unlogged = 0
 
-    def run(self, records: Sequence[Record]) -> Verdict:
-        batch_size = self.batcher.batch_size
+    def run(self, batch: Batch, outlet: OutletMaker) -> Verdict:
+        batcher, records = self.batchers.of(batch.function), batch.records
+        batch_size = max(batcher.batch_size, len(records))
 
-        def call(group: slice) -> Call:
-            made = self._caller.call([record.value for record in records[group]], batch_size)
-            outputs = [outcome for outcome in made.outcomes if not isinstance(outcome, Failure)]
-            # An input that the predictor turned away says nothing of what one costs.
-            if len(outputs) == group.stop - group.start:
-                sizes = [record.size for record in records[group]]
-                self.batcher.observe(sizes, made.seconds, sum(map(length, outputs)), time.monotonic())
+        def call(group: Sequence[int]) -> Call:
+            made = self._caller.call(batch, group, batch_size, outlet)
+            # An input that the predictor turned away, or never saw, says nothing of what one costs.
+            if made.seconds and not made.fault and Failure not in map(type, made.outcomes):
+                output_bytes = sum(map(length, leaves(made.outcomes)))
+                batcher.observe([records[at].size for at in group], made.seconds, output_bytes, time.monotonic())
             return made
 
-        return self._conclude(isolate(len(records), call, self._check_example))
+        return self._conclude(isolate(len(records), call, self._check_example), batch.function)
 
-    def warm_up(self, example: Sequence[Encoded], fixed_size: int | None) -> Verdict:
+    def finalize(self, batch: Batch, verdict: Verdict, committed: Collection[int]) -> None:
+        """`committed` are the ids of the records whose outcomes were kept."""
+        for group, values in verdict.to_finalize:
+            if any(batch.records[at].id in committed for at in group):
+                self._caller.finalize(*values)
+
+    def warm_up(self, example: Example, fixed_size: int | None) -> Verdict:
         """Runs the first of the example in one call: at least two inputs if allowed, so that a miscount shows."""
-        values = [*example, *example][: min(self.batcher.limit, max(2, len(example)))]
-        size = fixed_size or len(values)
-        verdict = isolate(len(values), lambda group: self._caller.call(values[group], size), lambda: None)
+        values = [*example.values, *example.values][: min(self.batchers.usual.limit, max(2, len(example.values)))]
+        batch, size = _as_batch(values, example.params), fixed_size or len(values)
+        verdict = isolate(len(values), lambda group: self._caller.call(batch, group, size, None), lambda: None)
         pairs = zip(values, verdict.outcomes, strict=True)
-        self._example = [value for value, outcome in pairs if isinstance(outcome, bytes | list)]
-        return self._conclude(verdict)
+        self._example = Example([value for value, outcome in pairs if is_output(outcome)], example.params)
+        return self._conclude(verdict, "")
 
     def tune(self, fixed_size: int | None) -> int | None:
         """Returns the size of a call that has left the model unable to run the example, if one has."""
-        failed_size = 0
+        batcher, failed_size = self.batchers.usual, 0
 
         def call(positions: Sequence[int]) -> float | None:
             nonlocal failed_size
-            made = self._caller.call([self._example[at] for at in positions], fixed_size or len(positions))
+            made = self._call_on_example(positions, fixed_size or len(positions))
             if made.fault is not None and made.fault.code is Code.OUT_OF_MEMORY:
-                self.batcher.lower_ceiling(len(positions))
+                batcher.lower_ceiling(len(positions))
             failed_size = len(positions) if made.fault else 0
             return None if made.fault else made.seconds
 
-        if self._example:
-            tune(call, list(map(length, self._example)), self.batcher)
+        if self._example.values:
+            tune(call, list(map(length, self._example.values)), batcher)
         return failed_size if failed_size > 1 and self._check_example() else None
 
+    def _call_on_example(self, positions: Sequence[int], batch_size: int) -> Call:
+        batch = _as_batch([self._example.values[at] for at in positions], self._example.params)
+        return self._caller.call(batch, range(len(positions)), batch_size, None)
+
     def _check_example(self) -> Failure | None:
-        if not self._example:
+        if not self._example.values:
             return None
-        made = self._caller.call(self._example[:1], self.batcher.batch_size)
+        with self._shelf.aside():
+            made = self._call_on_example([0], self.batchers.usual.batch_size)
         return made.fault or (made.outcomes[0] if isinstance(made.outcomes[0], Failure) else None)
 
-    def _conclude(self, verdict: Verdict) -> Verdict:
+    def _conclude(self, verdict: Verdict, function: str) -> Verdict:
         # If one input ran out of memory alone, the size of the batch was not to blame.
         if verdict.too_many and verdict.loss is None:
-            self.batcher.lower_ceiling(verdict.too_many)
+            self.batchers.of(function).lower_ceiling(verdict.too_many)
             print(f"{verdict.too_many} inputs at once ran out of memory; batches are smaller now", file=sys.stderr)
         failures = [outcome for outcome in verdict.outcomes if isinstance(outcome, Failure)]
         if verdict.first_fault and not failures and not verdict.too_many:
@@ -95,3 +108,8 @@ class Runner:
         self._may_log, self._unlogged = self._may_log - 1, 0
         details = failure.traceback if "\n" in failure.traceback else failure.message
         print(f"{opening} with {failure.code}{skipped}: {details}", file=sys.stderr)
+
+
+def _as_batch(values: Sequence[Encoded], params: bytes) -> Batch:
+    records = [Record(0, 0, 0, 0, 0.0, 0.0, length(value), b"", value) for value in values]  # type: ignore[arg-type]
+    return Batch(0, 0.0, records, params=[params] * len(values))

@@ -73,7 +73,7 @@ class Crew:
         assert post.stage is not None
         plan, stage = self.plan, self._names[post.stage]
         brief = WorkerBrief(
-            config=replace(plan.config, api_keys=()),
+            config=replace(plan.config, api_keys=(), webhook_secret=None, notice_webhook=None),
             code=plan.folder.code,
             stage=post.stage,
             name=name,

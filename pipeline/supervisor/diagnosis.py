@@ -13,6 +13,7 @@ from pipeline.supervisor.child import Child
 _SILENT_SECONDS = 20.0
 _FROZEN_SECONDS = 10.0
 _LINGER_SECONDS = 3.0
+_SLOW_LOAD = 60.0
 
 
 class Diagnosis:
@@ -21,6 +22,7 @@ class Diagnosis:
         self._timeout = timeout
         self._frozen_at: float | None = None
         self._last_frozen = 0.0
+        self._told_of_load = False
         self._oom_kills = _oom_kills()
 
     def stuck(self, now: float, *, ready: bool, awake_since: float, writable_since: float) -> Loss | None:
@@ -45,6 +47,13 @@ class Diagnosis:
         if now - max(beat, writable_since) > _SILENT_SECONDS or now - beat > _SILENT_SECONDS + self._timeout:
             return Loss(Cause.SILENT, "stopped answering")
         return None
+
+    def slow_load(self, now: float) -> str | None:
+        """What to tell the operator, once."""
+        if self._told_of_load or self._child.pulse.cells[Pulse.LOADED] or now - self._child.started_at < _SLOW_LOAD:
+            return None
+        self._told_of_load = True
+        return "it has been loading for over a minute; jobs are accepted meanwhile, and wait for it"
 
     def ending(self, status: int, reason: str | None) -> Loss:
         """`reason` is what the child said as it quit."""

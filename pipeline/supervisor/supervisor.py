@@ -9,12 +9,13 @@ import time
 from collections.abc import Callable, Iterator
 
 from pipeline.core.errors import PipelineError, SetupError
-from pipeline.core.link import Drained, Learnt, Order, Pulse, Quitting, Ready
+from pipeline.core.link import Drained, Learnt, Notice, Order, Pulse, Quitting, Ready
 from pipeline.core.states import Cause, Loss
 from pipeline.index.contract import Upkeep
 from pipeline.supervisor.crew import Crew
 from pipeline.supervisor.janitor import Janitor
 from pipeline.supervisor.log import OWN, Log
+from pipeline.supervisor.notices import Notices
 from pipeline.supervisor.post import Post, Tenure
 
 _TICK = 0.25
@@ -31,7 +32,10 @@ class Supervisor:
         self._log = log
         self._drain = drain
         self._on_ready: Callable[[], None] | None = on_ready
-        self._janitor = Janitor(index, lambda text: log.write(OWN, f"notice: {text}"))
+        url = crew.plan.config.notice_webhook if crew.http else None
+        send = (lambda body: self._janitor.do(lambda index: index.announce(url, body))) if url else None
+        self._notices = Notices(log, send)
+        self._janitor: Janitor = Janitor(index, lambda text: self._notices.give(OWN, text))
         self._selector = selectors.DefaultSelector()
         self._signals = 0
         self._stop_by: float | None = None
@@ -83,7 +87,7 @@ class Supervisor:
             try:
                 tenure = post.fill()
             except OSError as error:
-                self._log.write(post.label, f"notice: cannot start ({error}); trying again in {post.back_off(now):g} s")
+                self._notices.give(post.label, f"cannot start ({error}); trying again in {post.back_off(now):g} s")
                 continue
             if post.stage is not None:
                 self._log.write(post.label, f"loading (pid {tenure.child.process.pid})")
@@ -111,6 +115,8 @@ class Supervisor:
                 self._welcome(post, tenure, event)
             elif isinstance(event, Learnt) and post.stage is not None:
                 self._crew.remember(post.stage, event.profile)
+            elif isinstance(event, Notice):
+                self._notices.give(post.label, event.text)
             elif isinstance(event, Quitting):
                 tenure.reason = event.reason
             elif isinstance(event, Drained):
@@ -122,7 +128,7 @@ class Supervisor:
         if ready.summary:
             self._log.write(post.label, f"ready: {ready.summary}")
         if ready.problem:
-            self._log.write(post.label, f"notice: the example failed here: {ready.problem}")
+            self._notices.give(post.label, f"the example failed here: {ready.problem}")
         if self._on_ready and self._stop_by is None and all(post.first_ready for post in self._crew.posts):
             self._on_ready()
             self._on_ready = None
@@ -133,6 +139,8 @@ class Supervisor:
         if tenure.child.process.poll() is not None:
             self._bury(post, tenure, now)
             return
+        if post.stage is not None and (news := tenure.diagnosis.slow_load(now)):
+            self._notices.give(post.label, news)
         writable_since = self._janitor.writable_since(now)
         if loss := tenure.diagnosis.stuck(
             now, ready=tenure.ready, awake_since=awake_since, writable_since=writable_since
@@ -166,10 +174,11 @@ class Supervisor:
         if goes_on and post.first_ready is None and (tenure.reason or post.deaths >= _TRIES_AT_START):
             self._error = SetupError(tenure.reason or f"{post.label} {loss.detail} while loading")
         elif goes_on:
-            opening = (
-                f"notice: {post.deaths} workers in a row have died; the last" if post.deaths >= _KEEPS_DYING else "it"
-            )
-            self._log.write(post.label, f"{opening} {loss.detail}; starting another in {delay:g} s")
+            news = f"{loss.detail}; starting another in {delay:g} s"
+            if post.deaths >= _KEEPS_DYING:
+                self._notices.give(post.label, f"{post.deaths} workers in a row have died; the last {news}")
+            else:
+                self._log.write(post.label, f"it {news}")
         if (stage := post.stage) is not None:
             self._janitor.do(lambda index: index.retire(tenure.name, stage, loss, replaced=goes_on))
 

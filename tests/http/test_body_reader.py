@@ -18,8 +18,10 @@ from starlette.requests import ClientDisconnect
 
 from pipeline.core.config import Limits
 from pipeline.http.body.reader import BodyReader
-from pipeline.http.body.submission import JobRequest, fingerprint
+from pipeline.http.body.submission import JobRequest
+from pipeline.http.body.submission import fingerprint as digest
 from pipeline.http.problems import Problem
+from tests.drafts import files_in
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -62,9 +64,13 @@ def scratch(tmp_path_factory):
 def read(request, scratch):
     def read(body, headers=None, /, **limits):
         caller = Caller(cut(body, request.param))
-        return asyncio.run(BodyReader(Limits(**limits), scratch).read(headers or {}, caller.receive))
+        return asyncio.run(BodyReader(Limits(**limits), scratch, files_in(scratch)).read(headers or {}, caller.receive))
 
     return read
+
+
+def fingerprint(submission):
+    return digest(submission, files=None)
 
 
 def cut(body, size):
@@ -132,7 +138,7 @@ REFUSALS = [
     (b"{}", {}, 422, "`inputs` is missing"),
     (b'{"inputs": "a"}', {}, 422, "must be a list, not a string"),
     (b'{"input": []}', {}, 422, "Did you mean `inputs`?"),
-    (b'{"inputs": [], "params": {}}', {}, 422, "Unknown field `params`"),
+    (b'{"inputs": [], "options": {}}', {}, 422, "Unknown field `options`"),
     (b'{"\\n' + b"x" * 500 + b'": 1}', {}, 422, "`\\nxxx"),
     (pack({1: 2}), MSGPACK, 422, "must be text"),
     (b'{"inputs": [1], "inputs": [2]}', {}, 422, "`inputs` more than once"),
@@ -173,7 +179,7 @@ REFUSALS = [
     (b'{"inputs": ["caf\xe9"]}', {}, 400, "charset=windows-1252"),
     (TEXT.encode("utf-16")[:-1], {}, 400, "not valid utf-16"),
     (JSON, content_type("application/json; charset=zlib"), 415, "charset `zlib`"),
-    (JSON, content_type("multipart/form-data; boundary=x"), 415, "`multipart/form-data`"),
+    (JSON, content_type("image/png"), 415, "files as `multipart/form-data`"),
     (JSON, content_type("application/x-python-pickle"), 415, "Pickle"),
     (pickle.dumps({"inputs": []}), {}, 415, "Pickle"),
     (JSON, {b"content-encoding": b"br"}, 415, "`br`"),
@@ -223,7 +229,7 @@ def test_a_high_nesting_limit_stops_where_decoders_do(read):
 
 def test_an_announced_excess_is_refused_unread(scratch):
     caller = Caller([JSON])
-    reading = BodyReader(Limits(), scratch).read({b"content-length": b"100000001"}, caller.receive)
+    reading = BodyReader(Limits(), scratch, files_in(scratch)).read({b"content-length": b"100000001"}, caller.receive)
     assert (refusal(asyncio.run, reading).status, caller.sent) == (413, 0)
 
 
@@ -248,7 +254,7 @@ def gigabyte(head, filler, compression):
 )
 def test_a_gigabyte_is_refused_as_it_streams_in_flat_memory(scratch, head, filler, headers, setting, compression):
     caller = Caller(gigabyte(head, filler, compression))
-    reader = BodyReader(Limits(body=20_000_000), scratch)
+    reader = BodyReader(Limits(body=20_000_000), scratch, files_in(scratch))
     tracemalloc.start()
     try:
         problem = refusal(
@@ -269,7 +275,7 @@ def test_a_large_body_is_mapped_not_copied_and_lets_the_loop_turn(scratch, monke
     monkeypatch.setattr(mmap, "mmap", lambda *a, **k: mappings.append(real_mmap(*a, **k)) or mappings[0])
 
     async def main():
-        reading = asyncio.create_task(BodyReader(Limits(), scratch).read({}, caller.receive))
+        reading = asyncio.create_task(BodyReader(Limits(), scratch, files_in(scratch)).read({}, caller.receive))
         while not reading.done():
             sent_by_turn.add(caller.sent)
             await asyncio.sleep(0)
@@ -289,13 +295,13 @@ def test_a_compressed_body_of_many_pieces_arrives_whole(scratch, compress, heade
     inputs = ["a" * 300_000, list(range(50_000))]
     body = json.dumps({"inputs": inputs}).encode()
     caller = Caller(cut(compress(body[: 2**16]) + compress(body[2**16 :]), size))
-    submission = asyncio.run(BodyReader(Limits(), scratch).read(headers, caller.receive))
+    submission = asyncio.run(BodyReader(Limits(), scratch, files_in(scratch)).read(headers, caller.receive))
     assert (values(submission), submission.size) == (inputs, len(body))
 
 
 def test_a_small_body_that_is_already_there_needs_no_event_loop(scratch):
     with pytest.raises(StopIteration) as done:
-        BodyReader(Limits(), scratch).read({}, Caller([JSON]).receive).send(None)
+        BodyReader(Limits(), scratch, files_in(scratch)).read({}, Caller([JSON]).receive).send(None)
     assert values(done.value.value) == INPUTS
 
 
@@ -314,14 +320,18 @@ PART = {"type": "http.request", "body": b'{"inputs": [', "more_body": True}
 
 @pytest.mark.parametrize("before", [[], [PART]])
 def test_a_silent_caller_is_cut_off(scratch, before):
-    problem = refusal(asyncio.run, BodyReader(Limits(), scratch, patience=0.01).read({}, script(*before)))
+    problem = refusal(
+        asyncio.run, BodyReader(Limits(), scratch, files_in(scratch), patience=0.01).read({}, script(*before))
+    )
     assert (problem.status, problem.headers) == (408, {"Connection": "close"})
 
 
 def test_a_trickle_is_cut_off_and_a_steady_caller_is_not(scratch):
     def send(min_rate):
         caller = Caller([JSON, *[b" "] * 120], pause=0.005)
-        return asyncio.run(BodyReader(Limits(), scratch, patience=0.5, min_rate=min_rate).read({}, caller.receive))
+        return asyncio.run(
+            BodyReader(Limits(), scratch, files_in(scratch), patience=0.5, min_rate=min_rate).read({}, caller.receive)
+        )
 
     assert "too slowly" in refusal(send, min_rate=1e6).detail
     assert values(send(min_rate=1)) == INPUTS
@@ -330,13 +340,15 @@ def test_a_trickle_is_cut_off_and_a_steady_caller_is_not(scratch):
 @pytest.mark.parametrize("before", [[], [PART]])
 def test_a_caller_who_leaves_is_reported_as_such(scratch, before):
     with pytest.raises(ClientDisconnect):
-        asyncio.run(BodyReader(Limits(), scratch).read({}, script(*before, {"type": "http.disconnect"})))
+        asyncio.run(
+            BodyReader(Limits(), scratch, files_in(scratch)).read({}, script(*before, {"type": "http.disconnect"}))
+        )
 
 
 def test_cancelling_a_read_is_not_taken_for_a_slow_caller(scratch):
     async def main():
         async with asyncio.timeout(0.01):
-            await BodyReader(Limits(), scratch).read({}, script())
+            await BodyReader(Limits(), scratch, files_in(scratch)).read({}, script())
 
     with pytest.raises(TimeoutError):
         asyncio.run(main())
@@ -368,7 +380,7 @@ def test_fingerprints_ignore_key_order(read, encode, headers, value):
 
 def test_the_schema_states_what_is_enforced():
     schema = msgspec.json.schema_components([JobRequest])[1]["JobRequest"]
-    assert (schema["required"], schema["additionalProperties"]) == (["inputs"], False)
+    assert schema["additionalProperties"] is False
     assert all(field["description"] for field in schema["properties"].values())
     assert {"type": "integer", "minimum": -1000, "maximum": 1000} in schema["properties"]["priority"]["anyOf"]
 
@@ -389,7 +401,9 @@ def test_any_bytes_give_a_submission_or_a_problem_however_they_are_cut(scratch, 
 
     def outcome(chunks):
         try:
-            return fingerprint(asyncio.run(BodyReader(Limits(), scratch).read(headers, Caller(chunks).receive)))
+            return fingerprint(
+                asyncio.run(BodyReader(Limits(), scratch, files_in(scratch)).read(headers, Caller(chunks).receive))
+            )
         except Problem as problem:
             assert problem.response().status_code in (400, 413, 415, 422)
             return None

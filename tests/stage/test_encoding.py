@@ -1,7 +1,17 @@
 import numpy as np
 
 from pipeline.core.values import length
-from pipeline.stage.encoding import decode, for_next_stage, snapshot
+from pipeline.stage import encoding
+from pipeline.stage.encoding import snapshot
+from pipeline.stage.shelf import Shelf
+
+
+def for_next_stage(value):
+    return encoding.for_next_stage(value, Shelf(files=None))
+
+
+def decode(stored):
+    return encoding.decode(stored, Shelf(files=None))
 
 
 def test_a_row_does_not_carry_its_batch():

@@ -14,7 +14,7 @@ def run(count, fault_of, check_example=lambda: None):
     calls = []
 
     def call(group):
-        calls.append(positions := range(count)[group])
+        calls.append(positions := group)
         fault = fault_of(positions)
         return Call(1.0, fault=fault) if fault else Call(1.0, [b"%d" % position for position in positions])
 

@@ -49,6 +49,7 @@ def test_the_first_curl_line_gets_embeddings_from_the_repositorys_pipeline(serve
 
 def test_links_lead_to_files():
     pages = [REPOSITORY / "README.md", *REPOSITORY.glob("docs/*.md"), *REPOSITORY.glob("benchmarks/*.md")]
+    pages += REPOSITORY.glob("examples/*/*.md")
     links = [page.parent / link for page in pages for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text())]
 
     assert len(links) > 10

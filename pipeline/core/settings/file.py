@@ -96,6 +96,8 @@ class _Reader:
             member = schema.get(name)
             if member is None:
                 raise SetupError(f"{self.where(key_node)}: {self.unknown(path, schema, name, value)}")
+            if isinstance(member, Key) and member.optional and document.is_null(value):
+                continue
             if isinstance(member, Key):
                 self.settings[*path, name] = self.setting((*path, name), member, value)
             else:
@@ -153,7 +155,7 @@ class _Reader:
 
     def shown(self, node: ScalarNode) -> str:
         if node in self._secrets:
-            return "an API key"
+            return "a secret"
         if node.end_mark.line > node.start_mark.line:
             return "several lines"
         # What a variable holds is not shown: it may be a secret in the wrong place.

@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from pipeline.core.errors import SetupError
 from pipeline.core.folder import Folder
-from pipeline.core.settings import access, values
+from pipeline.core.settings import access, values, webhooks
 
 KeyPath = tuple[str, ...]
 """A key with the sections above it, such as `("stages", "default", "workers")`."""
@@ -20,6 +20,8 @@ class Key(Struct, frozen=True):
     many: bool = False
     """A list, whose items are parsed one by one."""
     secret: bool = False
+    optional: bool = False
+    """`null` in the file leaves it unset."""
 
 
 Section = dict[str, "Key | Section"]
@@ -49,6 +51,8 @@ def schema(folder: Folder) -> Section:
         "max_wait": Key(partial(values.auto_or, parse=duration_or_zero)),
         "timeout": Key(values.duration),
         "attempts": Key(values.whole),
+        "gather": Key(values.boolean),
+        "batch_by": Key(_param_name, many=True),
     }
     return {
         "host": Key(access.host),
@@ -57,6 +61,9 @@ def schema(folder: Folder) -> Section:
         "root_path": Key(access.root_path),
         "api_keys": Key(access.api_key, many=True, secret=True),
         "cors_origins": Key(access.origin, many=True),
+        "webhook_hosts": Key(webhooks.host, many=True),
+        "webhook_secret": Key(webhooks.secret, secret=True, optional=True),
+        "notice_webhook": Key(webhooks.url, secret=True, optional=True),
         "state": Key(_folder_name),
         "durability": Key(partial(values.one_of, words=("process", "power"))),
         "queue_timeout": Key(values.duration),
@@ -68,6 +75,7 @@ def schema(folder: Folder) -> Section:
             "queued": Key(values.whole),
             # Pickling a value takes two levels of Python's 1000 for each of its own.
             "nesting": Key(partial(values.whole, most=400)),
+            "parts": Key(values.whole),
         },
         "stages": dict.fromkeys(("default", *folder.stages), stage),
     }
@@ -112,6 +120,12 @@ def quoted(text: str) -> str:
     if not text.strip():
         return "nothing"
     return repr(text if len(text) <= 60 else text[:57] + "...")
+
+
+def _param_name(text: str) -> str:
+    if not text.strip():
+        raise values.BadValueError("the name of a param")
+    return text.strip()
 
 
 def _folder_name(text: str) -> str:

@@ -4,19 +4,25 @@ import difflib
 from typing import Any
 
 import msgspec
-from msgspec import Raw
+from msgspec import Raw, Struct
 
+from pipeline.core.values import JSON, MSGPACK
+from pipeline.http.body.base64_files import SHAPE, Base64
 from pipeline.http.body.checking import check_input
 from pipeline.http.body.messages import Body, malformed_json, quote, reason
 from pipeline.http.body.scanners import NOT_MSGPACK_CONTAINERS
 from pipeline.http.body.submission import (
+    MAX_PARAMS,
     MAX_PRIORITY,
     MAX_QUEUE_TIMEOUT,
+    Function,
     JobRequest,
     Priority,
     QueueTimeout,
     Submission,
+    Url,
 )
+from pipeline.http.body.uploads import Uploads
 from pipeline.http.problems import Problem
 
 FIELDS = JobRequest.__struct_fields__
@@ -25,10 +31,17 @@ THE_FIELDS = "a request has only " + ", ".join(f"`{name}`" for name in FIELDS)
 # Beside its own errors, which are ValueErrors only in newer versions, msgspec lets out UnicodeDecodeError,
 # TypeError for an unhashable key, and OverflowError.
 _UNDECODABLE = (msgspec.DecodeError, ValueError, TypeError, OverflowError)
+_NULLS = (b"null", b"\xc0")
+_BINARY = b"\xc4\xc5\xc6"
 
 
-class _EncodedRequest(JobRequest):
+class _EncodedRequest(Struct, forbid_unknown_fields=True):
     inputs: list[Raw]
+    params: dict[str, Any] | None = None
+    function: Function | None = None
+    webhook: Url | None = None
+    priority: Priority | None = None
+    queue_timeout: QueueTimeout | None = None
 
 
 class QuickDecoder:
@@ -39,6 +52,8 @@ class QuickDecoder:
         self._skim = codec.Decoder(Raw).decode
         self._request = codec.Decoder(_EncodedRequest).decode
         self._anything = codec.Decoder().decode
+        self._encode = codec.encode
+        self._tag = MSGPACK if msgpack else JSON
         self._msgpack = msgpack
         self._inputs = inputs
         self._depth = depth
@@ -59,7 +74,9 @@ class QuickDecoder:
         for name in names:
             if body.count(name.encode()) != 1:  # It may be a repeated field, of which the decoder keeps the last.
                 return None
-        return Submission(request.inputs, self._msgpack, request.priority, request.queue_timeout, size)
+        params = self._tag + self._encode(request.params) if request.params else b""
+        timing = request.priority, request.queue_timeout
+        return Submission(request.inputs, self._msgpack, *timing, size, params, request.function, request.webhook)
 
     def _most_containers(self, body: bytes) -> int:
         if self._msgpack:
@@ -67,13 +84,22 @@ class QuickDecoder:
         return body.count(b"[") + body.count(b"{")
 
 
-def decode_scanned(body: Body, *, msgpack: bool, field_count: int) -> Submission:
-    """Decodes a body that a scanner has passed. The inputs stay encoded, as views of it."""
+def decode_scanned(body: Body, *, msgpack: bool, field_count: int, uploads: Uploads | None = None) -> Submission:
+    """Decodes a body that a scanner has passed. The inputs stay encoded, as views of it.
+
+    `uploads` has the files that were taken out of it on the way.
+    """
     try:
         fields = _fields(body, msgpack, field_count)
         priority = _priority(fields["priority"], msgpack) if "priority" in fields else None
         queue_timeout = _queue_timeout(fields["queue_timeout"], msgpack) if "queue_timeout" in fields else None
-        return Submission(_inputs(fields["inputs"], msgpack), msgpack, priority, queue_timeout, len(body))
+        params = _params(fields["params"], msgpack) if "params" in fields else b""
+        function, webhook = _text(fields, "function", Function, msgpack), _text(fields, "webhook", Url, msgpack)
+        if uploads is None or "files" not in fields:
+            inputs = _inputs(fields["inputs"], msgpack)
+            return Submission(inputs, msgpack, priority, queue_timeout, len(body), params, function, webhook)
+        _files(fields["files"], msgpack, uploads)
+        return Submission(uploads.all, msgpack, priority, queue_timeout, uploads.size, params, function, webhook)
     except RecursionError:
         raise Problem(413, "An input is nested too deeply to decode, whatever limits.nesting allows.") from None
 
@@ -90,12 +116,17 @@ def _fields(body: Body, msgpack: bool, field_count: int) -> dict[str, Raw]:
     except _UNDECODABLE as error:
         detail = f"The body is not valid msgpack: {reason(error)}." if msgpack else malformed_json(body, error)
         raise Problem(400, detail) from None
-    fields = {_field_name(name): value for name, value in given.items()}
-    if "inputs" not in fields:
+    fields = {field_name(name): value for name, value in given.items()}
+    if "inputs" not in fields and "files" not in fields:
         raise Problem(422, 'The field `inputs` is missing; send an object such as {"inputs": ["a", "b"]}.')
     if len(fields) < field_count:
-        which = "`inputs`" if len(fields) == 1 else "one of " + ", ".join(f"`{name}`" for name in fields)
+        which = f"`{next(iter(fields))}`" if len(fields) == 1 else "one of " + ", ".join(f"`{name}`" for name in fields)
         raise Problem(422, f"The request gives {which} more than once; give each field once.")
+    if "inputs" in fields and "files" in fields:
+        absent = next((name for name in ("files", "inputs") if bytes(memoryview(fields[name])[:5]) in _NULLS), None)
+        if absent is None:
+            raise Problem(422, "The request has both `inputs` and `files`; give one, and put options in `params`.")
+        del fields[absent]
     return fields
 
 
@@ -114,7 +145,7 @@ def _found(error: Exception) -> str:
     return "a number" if kind in ("int", "float") else names.get(kind, "a value of another type")
 
 
-def _field_name(given: str) -> str:
+def field_name(given: str) -> str:
     name = given[:64].lower()
     if name in FIELDS:
         return name
@@ -135,6 +166,39 @@ def _inputs(encoded: Raw, msgpack: bool) -> list[Raw]:
         except _UNDECODABLE as error:
             raise Problem(422, f"inputs[{position}] cannot be decoded: {reason(error)}.") from None
     return inputs
+
+
+def _files(encoded: Raw, msgpack: bool, uploads: Uploads) -> None:
+    """Those of msgpack, and any in JSON that were not recognised on the way in."""
+    try:
+        for name, raw in _decode(encoded, msgpack, dict[str, Raw]).items():
+            if msgpack and memoryview(raw)[0] in _BINARY:
+                uploads.begin(name)
+                uploads.write(_decode(raw, msgpack, memoryview))
+            else:
+                Base64(uploads, name).feed(_decode(raw, msgpack, str).encode(), final=True)
+    except _UNDECODABLE:
+        raise Problem(422, SHAPE) from None
+    uploads.end()
+
+
+def _params(encoded: Raw, msgpack: bool) -> bytes:
+    if len(encoded) > MAX_PARAMS:
+        raise Problem(413, f"`params` is over {MAX_PARAMS} bytes; put large values in `inputs`.")
+    try:
+        params = _decode(encoded, msgpack, dict[str, Any] | None)
+    except _UNDECODABLE:
+        raise Problem(422, f"`params` must be an object with text for keys{_instead(encoded, msgpack)}.") from None
+    return (MSGPACK if msgpack else JSON) + bytes(encoded) if params else b""
+
+
+def _text(fields: dict[str, Raw], name: str, kind: Any, msgpack: bool) -> str | None:
+    try:
+        text: str | None = _decode(fields[name], msgpack, kind | None) if name in fields else None
+    except _UNDECODABLE:
+        expected = f"text of 1 to {kind.__metadata__[0].max_length} characters"
+        raise Problem(422, f"`{name}` must be {expected}{_instead(fields[name], msgpack)}.") from None
+    return text
 
 
 def _priority(encoded: Raw, msgpack: bool) -> int | None:

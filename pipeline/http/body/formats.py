@@ -29,6 +29,8 @@ class Format(Struct, frozen=True):
     charset: str | None
     """As declared, for JSON in anything but UTF-8."""
     compression: Compression | None
+    boundary: str | None = None
+    """For a form."""
 
 
 @functools.lru_cache(maxsize=64)
@@ -40,10 +42,17 @@ def declared_format(content_type: bytes, content_encoding: bytes) -> Format:
         return Format(True, None, compression)
     if media_type in _JSON_TYPES or media_type.endswith("+json"):
         return Format(False, _charset(parameters), compression)
+    if media_type == "multipart/form-data":
+        found = re.search(r';\s*boundary\s*=\s*(?:"([^"]+)"|([^\s;"]+))', content_type.decode("latin-1"), re.IGNORECASE)
+        if found is None:
+            raise Problem(400, "Content-Type has no `boundary`; leave the header to the client that makes the form.")
+        return Format(False, None, compression, found[1] or found[2])
     if "pickle" in media_type:
         raise Problem(415, _NO_PICKLE)
     raise Problem(
-        415, f"Content-Type {quote(media_type)} is not supported; send `application/json` or `application/msgpack`."
+        415,
+        f"Content-Type {quote(media_type)} is not supported; send `application/json` or `application/msgpack`, "
+        "or files as `multipart/form-data` in parts named `inputs`.",
     )
 
 

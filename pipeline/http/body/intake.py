@@ -8,17 +8,17 @@ from pathlib import Path
 from typing import IO
 
 from pipeline.core.config import Limits
+from pipeline.http.body.base64_files import FileFilter
 from pipeline.http.body.decoding import THE_FIELDS, decode_scanned
+from pipeline.http.body.form import Form
 from pipeline.http.body.formats import OPENING_BYTES, Format, check_opening
 from pipeline.http.body.inflate import PIECE, Inflater
-from pipeline.http.body.messages import Body
+from pipeline.http.body.messages import Body, too_many_inputs
 from pipeline.http.body.scanners import ENVELOPE, JsonScanner, MsgpackScanner
-from pipeline.http.body.submission import Submission
+from pipeline.http.body.submission import MAX_NESTING, Submission, deepest
 from pipeline.http.body.text import Transcoder
+from pipeline.http.body.uploads import Uploads
 from pipeline.http.problems import Problem
-
-MAX_NESTING = 500
-"""Whatever `limits.nesting` says. Decoders recurse, and an input that passed here must also decode in a worker."""
 
 _IN_MEMORY = 1024 * 1024
 _ON_THE_LOOP = 128 * 1024
@@ -35,7 +35,10 @@ def too_large(limits: Limits, measured: str = "") -> Problem:
 class Intake:
     """Call `feed` for each chunk on the wire, then `finish`; and `close` whatever happens."""
 
-    def __init__(self, declared: Format, limits: Limits, scratch: Path) -> None:
+    def __init__(self, declared: Format, limits: Limits, scratch: Path, uploads: Uploads) -> None:
+        self._uploads = uploads
+        self._form = Form(declared.boundary, limits, uploads) if declared.boundary else None
+        self._filter = FileFilter(uploads)
         self._declared = declared
         self._limits = limits
         self._inflater = Inflater(declared.compression) if declared.compression else None
@@ -62,12 +65,15 @@ class Intake:
     async def finish(self) -> Submission:
         if self._inflater:
             self._inflater.finish()
+        if self._form:
+            return self._form.finish()
         self._take(b"", final=True)
+        self._filter.finish()
         self._scanner.finish()
         body, msgpack, fields = self._store.whole(), self._declared.msgpack, self._scanner.fields
         if len(body) <= _ON_THE_LOOP:
-            return decode_scanned(body, msgpack=msgpack, field_count=fields)
-        return await asyncio.to_thread(decode_scanned, body, msgpack=msgpack, field_count=fields)
+            return decode_scanned(body, msgpack=msgpack, field_count=fields, uploads=self._uploads)
+        return await asyncio.to_thread(decode_scanned, body, msgpack=msgpack, field_count=fields, uploads=self._uploads)
 
     def close(self) -> None:
         self._store.close()
@@ -76,6 +82,9 @@ class Intake:
         self._inflated += len(piece)
         if self._inflated > self._limits.body:
             raise too_large(self._limits, ", decompressed,")
+        if self._form:
+            self._form.feed(piece)
+            return
         if self._opening is not None:
             self._opening += piece
             if len(self._opening) < OPENING_BYTES and not final:
@@ -85,7 +94,7 @@ class Intake:
             if not self._declared.msgpack:
                 self._transcoder = Transcoder(piece, self._declared.charset)
         if self._transcoder:
-            piece = self._transcoder.feed(piece, final=final)
+            piece = self._filter.feed(self._transcoder.feed(piece, final=final))
             if self._store.size + len(piece) > self._limits.body:
                 raise too_large(self._limits, ", as UTF-8,")
         self._scanner.feed(piece)
@@ -95,9 +104,8 @@ class Intake:
     def _check_shape(self) -> None:
         scanner, limits = self._scanner, self._limits
         if scanner.inputs > limits.inputs:
-            advice = "split it into smaller jobs, or raise limits.inputs"
-            raise Problem(413, f"The request has more than {limits.inputs} inputs; {advice}.")
-        if scanner.depth - ENVELOPE > min(limits.nesting, MAX_NESTING):
+            raise too_many_inputs(limits.inputs)
+        if scanner.depth - ENVELOPE > deepest(limits):
             if limits.nesting < MAX_NESTING:
                 detail = f"{limits.nesting} levels deep; flatten it, or raise limits.nesting"
             else:

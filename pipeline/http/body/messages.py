@@ -3,6 +3,8 @@
 import re
 from mmap import mmap
 
+from pipeline.http.problems import Problem
+
 Body = bytes | mmap
 
 _AROUND = 20
@@ -24,6 +26,10 @@ def quote(text: str, most: int = 40) -> str:
     """A caller's text, cut short and with its control characters escaped."""
     shown = "".join(char if char.isprintable() else repr(char)[1:-1] for char in text[:most])
     return f"`{shown}...`" if len(text) > most else f"`{shown}`"
+
+
+def too_many_inputs(most: int) -> Problem:
+    return Problem(413, f"The request has more than {most} inputs; split it into smaller jobs, or raise limits.inputs.")
 
 
 def reason(error: Exception) -> str:

@@ -10,29 +10,37 @@ from starlette.types import Message, Receive
 from pipeline.core.config import Limits
 from pipeline.http.body.decoding import QuickDecoder
 from pipeline.http.body.formats import Format, declared_format
-from pipeline.http.body.intake import MAX_NESTING, Intake, too_large
+from pipeline.http.body.intake import Intake, too_large
 from pipeline.http.body.pace import Pace, resume
 from pipeline.http.body.scanners import ENVELOPE
-from pipeline.http.body.submission import Submission
+from pipeline.http.body.submission import Submission, deepest
+from pipeline.http.body.uploads import Uploads
 from pipeline.http.problems import Problem
+from pipeline.index.contract import Files
 
 QUICK_BYTES = 64 * 1024
 
 
 class BodyReader:
-    def __init__(self, limits: Limits, scratch: Path, *, patience: float = 20.0, min_rate: float = 1000.0) -> None:
+    def __init__(
+        self, limits: Limits, scratch: Path, files: Files, *, patience: float = 20.0, min_rate: float = 1000.0
+    ) -> None:
         """A caller may pause for `patience` seconds, and after that long must average `min_rate` bytes a second."""
         self._limits = limits
         self._scratch = scratch
+        self._files = files
         self._patience = patience
         self._min_rate = min_rate
         self._quick_bytes = min(QUICK_BYTES, limits.body)
-        depth = min(limits.nesting, MAX_NESTING) + ENVELOPE
+        depth = deepest(limits) + ENVELOPE
         self._quick_json = QuickDecoder(msgpack=False, inputs=limits.inputs, depth=depth)
         self._quick_msgpack = QuickDecoder(msgpack=True, inputs=limits.inputs, depth=depth)
 
     async def read(self, headers: Mapping[bytes, bytes], receive: Receive) -> Submission:
-        """Header names are in lower case. Raises `Problem`, `ClientDisconnect`, or `OSError` from the scratch file."""
+        """Header names are in lower case. Raises `Problem`, `ClientDisconnect`, `DiskFull` or `OSError`.
+
+        Uploads among the inputs are drafts, which the caller must discard in the end.
+        """
         declared = declared_format(headers.get(b"content-type", b""), headers.get(b"content-encoding", b""))
         try:
             announced = int(headers.get(b"content-length", 0))
@@ -53,7 +61,7 @@ class BodyReader:
             pace = Pace(self._patience, self._min_rate)
             message = await pace.wait(resume(steps, blocked_on))
 
-        is_plain = not (declared.compression or declared.charset or message.get("more_body"))
+        is_plain = not (declared.compression or declared.charset or declared.boundary or message.get("more_body"))
         if is_plain and (submission := self.read_quickly(message.get("body", b""), declared.msgpack)):
             return submission
         return await self._stream(declared, message, receive, pace or Pace(self._patience, self._min_rate))
@@ -65,10 +73,15 @@ class BodyReader:
         return (self._quick_msgpack if msgpack else self._quick_json).decode(body)
 
     async def _stream(self, declared: Format, message: Message, receive: Receive, pace: Pace) -> Submission:
-        with closing(Intake(declared, self._limits, self._scratch)) as intake:
-            await intake.feed(pace.body_of(message))
-            while message.get("more_body"):
-                await asyncio.sleep(0)  # `receive` does not yield while the caller keeps ahead of us.
-                message = await pace.wait(receive())
+        uploads = Uploads(self._files, self._limits.inputs)
+        try:
+            with closing(Intake(declared, self._limits, self._scratch, uploads)) as intake:
                 await intake.feed(pace.body_of(message))
-            return await intake.finish()
+                while message.get("more_body"):
+                    await asyncio.sleep(0)  # `receive` does not yield while the caller keeps ahead of us.
+                    message = await pace.wait(receive())
+                    await intake.feed(pace.body_of(message))
+                return await intake.finish()
+        except BaseException:
+            uploads.discard()
+            raise

@@ -41,6 +41,10 @@ class JsonScanner(Scanner):
         self._in_request = False
         self._items = 0  # In the list that is open directly in the request; 0 if what is open there is no list.
 
+    @property
+    def is_between_fields(self) -> bool:
+        return self._in_request and self._level == 1 and not self._in_string
+
     def feed(self, piece: bytes) -> None:
         level, depth = self._level, self.depth
         for token in _JSON_TOKENS.findall(self._structure(piece)):

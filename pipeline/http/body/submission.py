@@ -1,11 +1,20 @@
 """What a caller sends to make a job, and what is left of it once it has been checked."""
 
 import hashlib
+from collections.abc import Sequence
 from typing import Annotated, Any
 
 import msgspec
 from msgspec import Meta, Raw, Struct
 
+from pipeline.core.config import Limits
+from pipeline.core.values import decode_portable
+from pipeline.http.body.uploads import Upload
+from pipeline.index.contract import Files
+
+MAX_NESTING = 500
+"""Whatever `limits.nesting` says. Decoders recurse, and an input that passed here must also decode in a worker."""
+MAX_PARAMS = 65_536
 MAX_PRIORITY = 1000
 MAX_QUEUE_TIMEOUT = 365 * 24 * 3600
 
@@ -13,14 +22,33 @@ Priority = Annotated[int, Meta(ge=-MAX_PRIORITY, le=MAX_PRIORITY)]
 # The bounds also keep out NaN and infinity, which msgpack can spell.
 QueueTimeout = Annotated[float, Meta(gt=0, le=MAX_QUEUE_TIMEOUT)]
 
+Function = Annotated[str, Meta(min_length=1, max_length=100)]
+Url = Annotated[str, Meta(min_length=1, max_length=2000)]
+
+
+def deepest(limits: Limits) -> int:
+    return min(limits.nesting, MAX_NESTING)
+
 
 class JobRequest(Struct, forbid_unknown_fields=True):
     """A job to run. `null` for an optional field is the same as leaving it out."""
 
     inputs: Annotated[
-        list[Any],
+        list[Any] | None,
         Meta(description="Values for the first stage, each of which gets one output. At most `limits.inputs`."),
-    ]
+    ] = None
+    files: Annotated[
+        dict[str, bytes] | None, Meta(description="In place of `inputs`: files by name, in base64, in order.")
+    ] = None
+    params: Annotated[
+        dict[str, Any] | None, Meta(description=f"Options for the predictors; at most {MAX_PARAMS} bytes.")
+    ] = None
+    function: Annotated[Function | None, Meta(description="`x` runs `predictor_x` in each stage that defines it.")] = (
+        None
+    )
+    webhook: Annotated[
+        Url | None, Meta(description="Where to post the job when it ends; its host must be in `webhook_hosts`.")
+    ] = None
     priority: Annotated[
         Priority | None,
         Meta(description="A higher priority goes first. The default is 0, or 1 on `/predict`."),
@@ -32,24 +60,34 @@ class JobRequest(Struct, forbid_unknown_fields=True):
 
 
 class Submission(Struct, frozen=True):
-    inputs: list[Raw]
+    inputs: Sequence[Raw | Upload]
     """Each input as UTF-8 JSON or as msgpack, known to decode. These are views that keep the whole body alive."""
     msgpack: bool
     priority: int | None
     queue_timeout: float | None
     size: int
     """Bytes in the body, once decompressed and in UTF-8."""
+    params: bytes = b""
+    """Encoded for the index; empty for none."""
+    function: str | None = None
+    webhook: str | None = None
 
 
-def fingerprint(submission: Submission) -> bytes:
+def fingerprint(submission: Submission, files: Files) -> bytes:
     """A digest of the decoded content: format, compression, white space and key order make no difference.
 
     It decodes every input, so call it off the event loop for a large submission.
     """
     decode = msgspec.msgpack.decode if submission.msgpack else msgspec.json.decode
-    digest = hashlib.sha256(_canonical([submission.priority, submission.queue_timeout]))
-    for raw in submission.inputs:
-        digest.update(_canonical(decode(raw)))
+    params = decode_portable(submission.params) if submission.params else {}
+    fields = [submission.priority, submission.queue_timeout, params, submission.function, submission.webhook]
+    digest = hashlib.sha256(_canonical(fields))
+    for given in submission.inputs:
+        if isinstance(given, Upload):
+            with files.path(given.file.key).open("rb") as stream:
+                digest.update(b"\xc1\xc1" + _canonical([given.name, hashlib.file_digest(stream, "sha256").digest()]))
+        else:
+            digest.update(_canonical(decode(given)))
     return digest.digest()
 
 

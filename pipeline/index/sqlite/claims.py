@@ -31,6 +31,11 @@ def add(ledger: Ledger, worker: str, number: int, stage: int, ids: Collection[in
     ledger.leases[worker][number] = Claim(stage, len(ids), _packed(ids), is_handed)
 
 
+def holding(ledger: Ledger, worker: str, number: int) -> set[int]:
+    claim = of(ledger, worker).get(number)
+    return set() if claim is None else set(_ids(claim))
+
+
 def close(ledger: Ledger, worker: str, number: int) -> Collection[int] | None:
     """Ends a claim, and returns the records that it still held, or None if it had ended. This is the fence."""
     claim = of(ledger, worker).pop(number, None)

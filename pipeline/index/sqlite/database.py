@@ -13,9 +13,11 @@ import apsw
 import msgspec
 
 from pipeline.core.config import Config
+from pipeline.core.files import File
 from pipeline.core.values import Encoded, length
 from pipeline.index.contract import Busy, DiskFull, LeaseLost
 from pipeline.index.doorbell import RING, Doorbell
+from pipeline.index.files import SpoolFiles
 from pipeline.index.room import Room
 from pipeline.index.spool import Draft, Spool
 from pipeline.index.sqlite import schema
@@ -34,6 +36,9 @@ class Database:
         self.connection = apsw.Connection(str(self.path), flags=apsw.SQLITE_OPEN_READWRITE | apsw.SQLITE_OPEN_NOMUTEX)
         self.room = Room(state)
         self.spool = Spool(state / "spool", sync=config.durability == "power")
+        self.files = SpoolFiles(state, self.spool, self.room, clock)
+        self.stages = list(config.stages.values())
+        self.gathers = [position for position, stage in enumerate(self.stages) if stage.gather]
         self.bells = [Doorbell(state / "bells" / str(stage)) for stage in range(len(config.stages))]
         self.endings = Doorbell(state / "bells" / "endings")
         self.patient = True
@@ -70,7 +75,8 @@ class Database:
         return self.clock() + ledger.clock_offset
 
     def refers_to(self, file: str) -> bool:
-        return bool(self.rows("SELECT 1 FROM records WHERE file = ? LIMIT 1", (file,)))
+        sql = "SELECT 1 FROM records WHERE file = ?1 UNION ALL SELECT 1 FROM files WHERE key = ?1 LIMIT 1"
+        return bool(self.rows(sql, (file,)))
 
     def draft(self, values: Sequence[Encoded], take_room: Callable[[int, float], None]) -> Draft:
         """Writes the large ones among the values, before the write lock is taken."""
@@ -142,8 +148,10 @@ class Transaction:
         self.messages: dict[int, bytes] = {}
         """What some of those rings say."""
         self.ended: list[str] = []
+        """The ids of jobs that have ended, or have new events."""
         self.released: set[str] = set()
         """Files that some record no longer refers to."""
+        self._attached: list[str] = []
 
     def __enter__(self) -> "Transaction":
         db = self.db
@@ -152,7 +160,7 @@ class Transaction:
             db.patient = db.blocking
             self.ledger = db.ledger("BEGIN IMMEDIATE; SELECT content FROM ledger")
             if self._draft is not None and self._draft.file is not None:
-                db.spool.publish(self._draft)
+                db.spool.publish([self._draft.file])
                 self.released.add(self._draft.file)
         except BaseException as error:
             raise self._abandon(error) from None
@@ -182,16 +190,26 @@ class Transaction:
         if litter:
             db.spool.remove(litter)
 
+    def attach(self, job: int, files: Sequence[File]) -> None:
+        """Makes drafts the job's files. Its caller may fetch them later, so it is no longer brief."""
+        keys = [file.key for file in files]
+        self._attached += keys
+        self.db.spool.publish(keys)
+        self.db.each("INSERT INTO files VALUES (?, ?, ?)", [(file.key, job, file.name) for file in files])
+        self.db.rows("UPDATE jobs SET brief = 0 WHERE id = ?", (job,))
+
     def _abandon(self, error: BaseException) -> BaseException:
         db = self.db
         explained = db.explain(error)
         try:
             if db.connection.in_transaction:
                 db.rows("ROLLBACK")
+            if isinstance(explained, DiskFull):  # The same call may be made again.
+                db.spool.retract(self._attached)
         finally:
             db.unlock()
         if self._draft is not None and self._draft.file is not None:
-            db.spool.discard(self._draft)
+            db.spool.discard([self._draft.file])
             # After any other error the commit may have happened, and the search for litter decides. These cannot
             # wait for that search: each new try would leave one more copy on a disk that is full already.
             if isinstance(explained, DiskFull | LeaseLost):

@@ -12,24 +12,26 @@ import msgspec
 
 from pipeline.core.config import Config
 from pipeline.core.errors import SetupError
-from pipeline.index.spool import Spool, sync_folder
+from pipeline.index.spool import Spool, sync_path
 from pipeline.index.sqlite import schema
 from pipeline.index.sqlite.database import Database
 from pipeline.index.sqlite.intake import SqliteIntake
 from pipeline.index.sqlite.queue import SqliteQueue
 from pipeline.index.sqlite.upkeep import SqliteUpkeep
 from pipeline.index.sqlite.views import SqliteViews
+from pipeline.index.sqlite.webhooks import SqliteWebhooks
 
 _SMALLEST_PAGE = 512
 
 
-class SqliteIndex(SqliteQueue, SqliteIntake, SqliteViews, SqliteUpkeep):
+class SqliteIndex(SqliteQueue, SqliteIntake, SqliteViews, SqliteWebhooks, SqliteUpkeep):
     """A handle on an index that `prepare` has made ready. Unless `blocking`, a write raises Busy rather than wait."""
 
     def __init__(self, config: Config, *, blocking: bool = True, clock: Callable[[], float] = time.monotonic) -> None:
         db = Database(config, blocking=blocking, clock=clock)
         db.configure()
-        for part in (SqliteQueue, SqliteIntake, SqliteViews, SqliteUpkeep):
+        self.files = db.files
+        for part in (SqliteQueue, SqliteIntake, SqliteViews, SqliteWebhooks, SqliteUpkeep):
             part.__init__(self, db)
 
     def close(self) -> None:
@@ -67,7 +69,7 @@ def _create(path: Path) -> None:
     with contextlib.closing(apsw.Connection(str(draft))) as connection:
         connection.pragma("application_id", schema.APPLICATION_ID)
     draft.rename(path)
-    sync_folder(path.parent)
+    sync_path(path.parent)
 
 
 def _bring_up_to_date(config: Config, path: Path) -> None:

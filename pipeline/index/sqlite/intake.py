@@ -3,25 +3,29 @@
 import os
 import time
 from collections.abc import Collection, Sequence
+from typing import Any
 
-from pipeline.core.jobs import Admission, KeyReused, NewJob, QueueFull
-from pipeline.core.states import Code, Failure, State
-from pipeline.core.tally import SECONDS
+import msgspec
+
+from pipeline.core.jobs import Admission, KeyReused, NewJob, Options, QueueFull, UnknownFunction
+from pipeline.core.states import Code, Failure, Mark, State
 from pipeline.index.contract import Conflict
+from pipeline.index.spool import Draft
 from pipeline.index.sqlite import claims, handing, moves
 from pipeline.index.sqlite.database import Database, Transaction
 from pipeline.index.sqlite.ids import TOKEN_LENGTH, parts, public_id
 from pipeline.index.sqlite.ledger import Ledger
 
 _INSERT_JOB = """
-INSERT INTO jobs
-    (id, token, chain, total, open, state, brief, phase, due, opened, queue_timeout, created_at, key, fingerprint)
-VALUES (?1, ?2, ?3, ?4, ?4, 0, ?5, 0, ?6 + ?7, ?6, ?7, ?8, ?9, ?10)
+INSERT INTO jobs (
+    id, token, chain, total, open, state, brief, phase, due, opened, queue_timeout, created_at,
+    key, fingerprint, has_options
+) VALUES (?1, ?2, ?3, ?4, ?4, 0, ?5, 0, ?6 + ?7, ?6, ?7, ?8, ?9, ?10, ?11)
 """
 _INSERT_RECORD = """
-INSERT INTO records (id, job, stage, priority, deadline, since, size, file, value) VALUES (?, ?, 0, ?, ?, ?, ?, ?, ?)
+INSERT INTO records (id, turn, job, stage, priority, deadline, since, size, file, value, marks)
+VALUES (?1, ?1, ?2, 0, ?3, ?4, ?5, ?6, ?7, ?8, ?9)
 """
-_END_EMPTY = "UPDATE jobs SET state = 1, phase = iif(brief, 1, 2), due = opened, finished_at = created_at WHERE id = ?"
 
 
 class SqliteIntake:
@@ -31,65 +35,11 @@ class SqliteIntake:
     def submit(self, jobs: Sequence[NewJob]) -> list[Admission]:
         db = self._db
         draft = db.draft([value for job in jobs for value in job.inputs], db.room.for_jobs)
-        tokens = os.urandom(len(jobs) * TOKEN_LENGTH // 2).hex()
-        admissions: list[Admission] = []
-        job_rows, record_rows, empty = [], [], []
-        keys: dict[str, tuple[str, bytes | None]] = {}
+        db.spool.sync(file.key for job in jobs if job.options for file in job.options.files)
         with Transaction(db, draft) as tx:
-            ledger, now, created_at = tx.ledger, tx.now, time.time()
-            room = db.config.limits.queued - ledger.unfinished
-            sizes, files, cells = draft.sizes, draft.files, draft.cells
-            end = 0
-            for position, job in enumerate(jobs):
-                total, key, priority = len(job.inputs), job.key, job.priority
-                start, end = end, end + total
-                if key is not None and (known := keys.get(key) or _job_with_key(db, key)):
-                    admissions.append(known[0] if known[1] == job.fingerprint else KeyReused())
-                    continue
-                if total and total > room:
-                    admissions.append(QueueFull(_seconds_for(ledger, total - room)))
-                    continue
-                room -= total
-                number, token = ledger.next_id, tokens[position * TOKEN_LENGTH : (position + 1) * TOKEN_LENGTH]
-                ledger.next_id += total or 1
-                id = public_id(token, number)
-                admissions.append(id)
-                job_rows.append(
-                    (
-                        number,
-                        token,
-                        ledger.chain,
-                        total,
-                        job.brief,
-                        now,
-                        job.queue_timeout,
-                        created_at,
-                        key,
-                        job.fingerprint,
-                    )
-                )
-                deadline = now + job.queue_timeout
-                for at in range(start, end):
-                    record_rows.append(
-                        (number + at - start, number, priority, deadline, now, sizes[at], files[at], cells[at])
-                    )
-                ledger.count(0, priority, total, sum(sizes[start:end]))
-                if key is not None:
-                    keys[key] = (id, job.fingerprint)
-                if not total:
-                    empty.append((number,))
-                    tx.ended.append(id)
-            tx.ledger_changed = bool(job_rows)
-            db.each(_INSERT_JOB, job_rows)
-            if record_rows:
-                db.each(_INSERT_RECORD, record_rows)
-                tx.rings.add(0)
-                if draft.file is None and handing.is_wanted(tx, 0, len(record_rows)):
-                    handing.hand_over(tx, 0, [(*row[:2], 0, *row[2:6], b"", row[7]) for row in record_rows])
-            if empty:
-                db.each(_END_EMPTY, empty)
-                ledger.tally.jobs[State.SUCCEEDED] += len(empty)
-                ledger.tally.job_seconds.add(SECONDS, [0.0] * len(empty))
+            group = _Group(tx, draft, len(jobs))
+            admissions = list(map(group.admit, jobs))
+            group.write()
         return admissions
 
     def cancel(self, id: str) -> bool:
@@ -105,9 +55,9 @@ class SqliteIntake:
             number, total, open, chain, queue_timeout = found
             if open:
                 raise Conflict("the job has not ended; wait for it, or cancel it first")
-            if records := moves.records_of_job(tx.db, number, total, (State.TIMED_OUT, State.CANCELLED)):
+            if records := moves.unsuccessful(tx.db, (number, number + total)):
                 if chain != tx.ledger.chain:
-                    raise Conflict("the list of stages has changed since the job was submitted; submit it again")
+                    raise Conflict("the stages have changed since the job was submitted; submit it again")
                 moves.reopen(tx, number, records, queue_timeout)
         return True
 
@@ -122,13 +72,82 @@ class SqliteIntake:
     def keep(self, ids: Collection[str]) -> None:
         with Transaction(self._db):
             self._db.each(
-                "UPDATE jobs SET brief = 0, phase = iif(phase = 0, 0, 2) WHERE id = ? AND token = ?",
+                "UPDATE jobs SET brief = 0, phase = iif(phase = 1, 2, phase) WHERE id = ? AND token = ?",
                 map(parts, ids),
             )
 
 
+class _Group:
+    """Jobs that are committed together. They must come in the order of the draft's values."""
+
+    def __init__(self, tx: Transaction, draft: Draft, count: int) -> None:
+        self._tx = tx
+        self._draft = draft
+        self._tokens = os.urandom(count * TOKEN_LENGTH // 2).hex()
+        self._created_at = time.time()
+        self._end = 0
+        self._jobs: list[tuple[Any, ...]] = []
+        self._records: list[tuple[Any, ...]] = []
+        self._keys: dict[str, tuple[str, bytes | None]] = {}
+        self._empty: dict[int, int] = {}
+        self._is_plain = draft.file is None
+
+    def admit(self, job: NewJob) -> Admission:
+        tx, draft, total, key, options = self._tx, self._draft, len(job.inputs), job.key, job.options
+        ledger, now, start = tx.ledger, tx.now, self._end
+        end = self._end = start + total
+        if key is not None and (known := self._keys.get(key) or _job_with_key(tx.db, key)):
+            return known[0] if known[1] == job.fingerprint else KeyReused()
+        if options and options.function and isinstance(lack := ledger.lacks(options.function), UnknownFunction):
+            return lack
+        if total and (excess := ledger.inputs + total - tx.db.config.limits.queued) > 0:
+            return QueueFull(_seconds_for(ledger, excess))
+        number, at = ledger.next_id, len(self._jobs) * TOKEN_LENGTH
+        token = self._tokens[at : at + TOKEN_LENGTH]
+        ledger.next_id += total or 1
+        ledger.inputs += total
+        ledger.count(0, job.priority, total, sum(draft.sizes[start:end]))
+        marks = self._keep_options(number, options) if options else 0
+        brief = job.brief and not (options and options.files)
+        times = now, job.queue_timeout, self._created_at
+        self._jobs.append((number, token, ledger.chain, total, brief, *times, key, job.fingerprint, bool(options)))
+        shared = number, job.priority, now + job.queue_timeout, now
+        for at in range(start, end):
+            self._records.append(
+                (number + at - start, *shared, draft.sizes[at], draft.files[at], draft.cells[at], marks)
+            )
+        id = public_id(token, number)
+        if key is not None:
+            self._keys[key] = (id, job.fingerprint)
+        if not total:
+            self._empty[number] = 0
+        return id
+
+    def write(self) -> None:
+        tx, records = self._tx, self._records
+        tx.ledger_changed = bool(self._jobs)
+        tx.db.each(_INSERT_JOB, self._jobs)
+        if records:
+            tx.db.each(_INSERT_RECORD, records)
+            tx.rings.add(0)
+            if self._is_plain and handing.is_wanted(tx, 0, len(records)):
+                handing.hand_over(tx, 0, [(*row[:2], 0, *row[2:6], b"", row[7]) for row in records])
+        if self._empty:
+            moves.settle_jobs(tx, self._empty, State.SUCCEEDED)
+
+    def _keep_options(self, number: int, options: Options) -> int:
+        """Returns the marks for the job's records."""
+        names = None if options.names is None else msgspec.msgpack.encode(options.names)
+        row = number, options.function, options.webhook, options.params, names
+        self._tx.db.rows("INSERT INTO options VALUES (?, ?, ?, ?, ?)", row)
+        if options.files:
+            self._tx.attach(number, options.files)
+        self._is_plain = False
+        return Mark.PARAMS * bool(options.params) | Mark.NAMED * bool(options.function)
+
+
 def cancel_job(tx: Transaction, number: int, total: int, reason: str) -> None:
-    records = moves.records_of_job(tx.db, number, total, (State.OPEN, State.OPEN))
+    records = moves.open_records(tx.db, (number, number + total))
     claims.withdraw(tx.ledger, {record.id for record in records})
     moves.fail(tx, records, Failure(Code.CANCELLED, reason))
 

@@ -3,6 +3,7 @@
 from msgspec import Struct, field
 
 from pipeline.core.backlog import Offer
+from pipeline.core.jobs import UnknownFunction
 from pipeline.core.tally import Tally
 
 
@@ -21,6 +22,8 @@ class Load(Struct, array_like=True, gc=False):
     bytes: int = 0
     workers: int = 0
     standing: Standing | None = None
+    functions: tuple[str, ...] | None = None
+    """Its named functions, once a worker of this server has loaded."""
 
 
 class Claim(Struct, array_like=True, gc=False):
@@ -34,6 +37,9 @@ class Claim(Struct, array_like=True, gc=False):
 
 class Ledger(Struct, array_like=True, gc=False):
     next_id: int = 1
+    next_part: int = 1 << 48
+    inputs: int = 0
+    """Those that have not ended. A split one counts once."""
     chain: int = 0
     clock: float = 0.0
     """The index's clock at the last write, from which the next server goes on."""
@@ -49,6 +55,13 @@ class Ledger(Struct, array_like=True, gc=False):
     @property
     def unfinished(self) -> int:
         return sum([load.records for load in self.loads])
+
+    def lacks(self, function: str) -> UnknownFunction | bool:
+        """False if a stage defines it, and True while that cannot be known."""
+        known = sorted({name for load in self.loads for name in load.functions or ()})
+        if function in known:
+            return False
+        return any(load.functions is None for load in self.loads) or UnknownFunction(function, known)
 
     def count(self, stage: int, priority: int, records: int, size: int) -> None:
         """Notes that records came to a stage or, with negative numbers, left it."""

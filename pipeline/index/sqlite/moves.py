@@ -1,90 +1,119 @@
 """The transitions of `core.states` in SQL. Each keeps the records, their jobs and the ledger in step."""
 
 import time
-from collections.abc import Collection, Iterable, Sequence
-from typing import Any
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 import msgspec
 
 from pipeline.core import trail
 from pipeline.core.backlog import BATCH_BYTES
 from pipeline.core.records import Record
-from pipeline.core.states import Code, Failure, Loss, State, Suspicion, after_loss
+from pipeline.core.states import Code, Failure, Loss, Mark, State, Suspicion, after_loss
 from pipeline.core.tally import SECONDS
+from pipeline.core.values import Stored
 from pipeline.index.spool import Draft, SpooledValue
-from pipeline.index.sqlite import handing
+from pipeline.index.sqlite import claims, handing, splits, webhooks
 from pipeline.index.sqlite.database import Database, Transaction
 from pipeline.index.sqlite.ids import bound, public_id
 
-OPEN, BRIEF, KEPT = range(3)
+OPEN, BRIEF, KEPT, OWING = range(4)
 """A job's phases."""
 
-RECORD = "r.id, r.job, r.stage, r.priority, r.deadline, r.since, r.size, r.trail, r.value, r.file"
+_RECORD = "r.id, r.job, r.stage, r.priority, r.deadline, r.since, r.size, r.trail, r.file, r.value, r.marks, r.parent"
+_BY_ID = "carray(?) c CROSS JOIN records r ON r.id = c.value"
+_JOBS = "SELECT id, token, open, state, brief, opened, has_options FROM carray(?) c CROSS JOIN jobs ON id = c.value"
+_WITH_OUTPUT = "since = ?, size = ?, trail = ?, file = ?, value = ? WHERE id = ?"
+_END = f"UPDATE records SET state = 1, {_WITH_OUTPUT}"
+_GO_ON = (
+    f"UPDATE records SET stage = stage + 1, marks = marks & {Mark.LASTING:d}, alone = 0, attempts = 0, deaths = 0,"
+    f" {_WITH_OUTPUT}"
+)
+_SIBLING_FAILED = Failure(Code.CANCELLED, "another part of the input failed")
+_OF_A_JOB = {"jobs": "id", "splits": "root", "options": "job", "events": "job", "files": "job", "webhooks": "job"}
+_UNSUCCESSFUL = State.TIMED_OUT, State.CANCELLED
 
 
 def records_by_id(db: Database, ids: Collection[int]) -> list[Record]:
-    if not ids:
-        return []
-    sql = f"SELECT {RECORD} FROM carray(?) c CROSS JOIN records r ON r.id = c.value"
-    return as_records(db, db.rows(sql, (bound(ids),)))
+    return _records(db, f"SELECT {_RECORD} FROM {_BY_ID}", (bound(ids),)) if ids else []
 
 
-def records_of_job(db: Database, job: int, total: int, states: tuple[State, State]) -> list[Record]:
-    sql = f"SELECT {RECORD} FROM records r WHERE id >= ? AND id < ? AND state BETWEEN ? AND ?"
-    return as_records(db, db.rows(sql, (job, job + total, *states)))
+def open_records(db: Database, inputs: tuple[int, int]) -> list[Record]:
+    """Those of a range of inputs, and of their parts."""
+    return _records_in(db, [inputs, *splits.spans(db, inputs)], (State.OPEN, State.OPEN))
 
 
-def as_records(db: Database, rows: Iterable[Sequence[Any]]) -> list[Record]:
+def unsuccessful(db: Database, inputs: tuple[int, int]) -> list[Record]:
+    return _records_in(db, [inputs], _UNSUCCESSFUL)
+
+
+def stored(db: Database, file: str | None, value: bytes) -> Stored:
+    return SpooledValue(db.spool, file, value) if file else value
+
+
+def _records_in(db: Database, spans: Iterable[tuple[int, int]], states: tuple[State, State]) -> list[Record]:
+    sql = f"SELECT {_RECORD} FROM records r WHERE id >= ? AND id < ? AND state BETWEEN ? AND ?"
+    return [record for span in spans for record in _records(db, sql, (*span, *states))]
+
+
+def _records(db: Database, sql: str, values: Sequence[object]) -> list[Record]:
     return [
-        Record(id, job, stage, rank, due, since, size, past, SpooledValue(db.spool, file, value) if file else value)
-        for id, job, stage, rank, due, since, size, past, value, file in rows
+        Record(id, job, stage, rank, due, since, size, past, stored(db, file, cell) if file else cell, marks, parent)
+        for id, job, stage, rank, due, since, size, past, file, cell, marks, parent in db.rows(sql, values)
     ]
 
 
-def succeed(tx: Transaction, records: Sequence[Record], trails: Sequence[bytes], outputs: Draft) -> None:
-    """Moves records of one stage on to the next, or ends them after the last."""
-    if not records:
-        return
-    ledger, now, stage = tx.ledger, tx.now, records[0].stage
+def move_out(tx: Transaction, records: Sequence[Record]) -> None:
+    """Notes that records have left their stage with an output, and no longer need their values."""
     _leave(tx, records, State.SUCCEEDED)
-    tx.released.update([record.value.file for record in records if not isinstance(record.value, bytes)])
-    is_last = stage == len(ledger.loads) - 1
-    change = "state = 1" if is_last else "stage = stage + 1, alone = 0, attempts = 0, deaths = 0"
+    tx.released.update([record.value.file for record in records if type(record.value) is SpooledValue])
+
+
+def succeed(
+    tx: Transaction, records: Sequence[Record], trails: Sequence[bytes], outputs: Draft, *, is_done: bool = False
+) -> None:
+    """Moves records of one stage on to the next, or ends inputs that are done or have passed the last."""
+    ledger, now, stage = tx.ledger, tx.now, records[0].stage
+    move_out(tx, records)
+    ends = is_done or stage == len(ledger.loads) - 1
     ids = [record.id for record in records]
-    tx.db.each(
-        f"UPDATE records SET {change}, since = ?, size = ?, trail = ?, file = ?, value = ? WHERE id = ?",
-        zip([now] * len(ids), outputs.sizes, trails, outputs.files, outputs.cells, ids, strict=True),
-    )
-    if is_last:
-        _settle_jobs(tx, records, State.SUCCEEDED)
-    else:
-        ledger.count(stage + 1, 0, len(ids), sum(outputs.sizes))
-        tx.rings.add(stage + 1)
-        if outputs.file is None and handing.is_wanted(tx, stage + 1, len(ids)):
-            rows = [
-                (record.id, record.job, stage + 1, record.priority, record.deadline, now, size, past, value)
-                for record, size, past, value in zip(records, outputs.sizes, trails, outputs.cells, strict=True)
-                if record.deadline > now
-            ]
-            if len(rows) == len(ids):
-                handing.hand_over(tx, stage + 1, rows)
+    rows = zip([now] * len(ids), outputs.sizes, trails, outputs.files, outputs.cells, ids, strict=True)
+    tx.db.each(_END if ends else _GO_ON, rows)
+    if ends:
+        settle_jobs(tx, Counter([record.job for record in records]), State.SUCCEEDED)
+        return
+    ledger.count(stage + 1, 0, len(ids), sum(outputs.sizes))
+    tx.rings.add(stage + 1)
+    if outputs.file is None and handing.is_wanted(tx, stage + 1, len(ids)):
+        plain = [
+            (record.id, record.job, stage + 1, record.priority, record.deadline, now, size, past, value)
+            for record, size, past, value in zip(records, outputs.sizes, trails, outputs.cells, strict=True)
+            if record.deadline > now and not (record.marks or record.parent)
+        ]
+        if len(plain) == len(ids):
+            handing.hand_over(tx, stage + 1, plain)
 
 
 def fail(tx: Transaction, records: Sequence[Record], failure: Failure) -> None:
-    """Ends records where they are. They keep their values, for a retry."""
-    if not records:
-        return
-    state = failure.state
-    stored = msgspec.msgpack.encode(Failure(failure.code, _storable(failure.message), _storable(failure.traceback)))
-    for stage in {record.stage for record in records}:
-        if stage and tx.ledger.loads[stage].bytes > BATCH_BYTES:
-            tx.rings.add(stage - 1)  # It may have paused for these records.
-        _leave(tx, [record for record in records if record.stage == stage], state)
-    tx.db.each(
-        "UPDATE records SET state = ?, failure = ?, trail = ? WHERE id = ?",
-        [(state, stored, record.trail, record.id) for record in records],
-    )
-    _settle_jobs(tx, records, state)
+    """Ends records where they are, and with a part its input. They keep their values, for a retry."""
+    db = tx.db
+    ended = [record for record in records if not record.parent]
+    parts = [record for record in records if record.parent]
+    if parts:  # One may have been cancelled for a sibling, earlier in this transaction.
+        open = db.rows(f"SELECT id FROM {_BY_ID} WHERE state = 0", (bound(part.id for part in parts),))
+        ids = {id for (id,) in open}
+        parts = [part for part in parts if part.id in ids]
+    _stop(tx, ended + parts, failure)
+    one_of_each_split = {part.parent: part for part in parts}
+    for root, part in {splits.read(db, parent).root: part for parent, part in one_of_each_split.items()}.items():
+        if siblings := open_records(db, (root, root + 1)):
+            claims.withdraw(tx.ledger, {sibling.id for sibling in siblings})
+            _stop(tx, siblings, _SIBLING_FAILED)
+        sql = "UPDATE records SET state = ?, failure = ?, stage = ?, trail = ? WHERE id = ?"
+        db.rows(sql, (failure.state, _storable(failure), part.stage, part.trail, root))
+        ended.append(part)
+    if ended:
+        settle_jobs(tx, Counter(record.job for record in ended), failure.state)
 
 
 def time_out(tx: Transaction, records: Sequence[Record]) -> None:
@@ -94,8 +123,10 @@ def time_out(tx: Transaction, records: Sequence[Record]) -> None:
 def blame(tx: Transaction, records: Sequence[Record], loss: Loss, *, ran_alone: bool) -> None:
     """Settles records whose worker was lost."""
     for record in records:
-        attempts = tx.db.config.stages[tx.ledger.tally.stages[record.stage].name].attempts
-        [before] = tx.db.rows("SELECT alone, attempts, deaths FROM records WHERE id = ?", (record.id,))
+        attempts = tx.db.stages[record.stage].attempts
+        [(state, *before)] = tx.db.rows("SELECT state, alone, attempts, deaths FROM records WHERE id = ?", (record.id,))
+        if state != State.OPEN:
+            continue  # A sibling has just failed.
         after = after_loss(Suspicion(*before), loss, ran_alone=ran_alone, attempts=attempts)
         if isinstance(after, Failure):
             fail(tx, [record], after)
@@ -105,35 +136,64 @@ def blame(tx: Transaction, records: Sequence[Record], loss: Loss, *, ran_alone: 
             tx.rings.add(record.stage)
 
 
-def reopen(tx: Transaction, job: int, records: Sequence[Record], queue_timeout: float) -> None:
-    deadline = tx.now + queue_timeout
-    tx.db.each(
+def reopen(tx: Transaction, job: int, inputs: Sequence[Record], queue_timeout: float) -> None:
+    db, deadline = tx.db, tx.now + queue_timeout
+    records = [record for record in inputs if not record.marks & Mark.SPLIT]
+    for id in (record.id for record in inputs if record.marks & Mark.SPLIT):
+        spans = splits.spans(db, (id, id + 1))
+        records += _records_in(db, spans, _UNSUCCESSFUL)
+        db.rows("UPDATE records SET state = ?, failure = NULL, deadline = ? WHERE id = ?", (State.SPLIT, deadline, id))
+        db.each("UPDATE records SET deadline = ? WHERE id >= ? AND id < ?", [(deadline, *span) for span in spans])
+    db.each(
         "UPDATE records SET state = 0, failure = NULL, alone = 0, attempts = 0, deaths = 0,"
         " since = ?, deadline = ?, trail = ? WHERE id = ?",
         [(tx.now, deadline, trail.before(record.trail, record.stage), record.id) for record in records],
     )
-    tx.db.rows(
+    db.rows(
         "UPDATE jobs SET open = ?, state = 0, brief = 0, phase = 0, due = ?, opened = ?, finished_at = NULL"
         " WHERE id = ?",
-        (len(records), deadline, tx.now, job),
+        (len(inputs), deadline, tx.now, job),
     )
+    db.rows("DELETE FROM webhooks WHERE job = ?", (job,))  # The ending that it would tell of is no more.
+    tx.ledger.inputs += len(inputs)
     for record in records:
         tx.ledger.count(record.stage, record.priority, 1, record.size)
         tx.rings.add(record.stage)
 
 
 def forget(tx: Transaction, spans: Sequence[tuple[int, int]]) -> None:
-    """Deletes jobs that have ended, and their records, by ranges of ids."""
+    """Deletes jobs that have ended, and all that is theirs, by ranges of ids."""
+    db = tx.db
+    for span in spans:
+        delete_records(tx, [span, *splits.spans(db, span)])
+        tx.released.update(key for (key,) in db.rows("SELECT key FROM files WHERE job >= ? AND job < ?", span))
+    for table, column in _OF_A_JOB.items():
+        db.each(f"DELETE FROM {table} WHERE {column} >= ? AND {column} < ?", spans)
+
+
+def delete_records(tx: Transaction, spans: Sequence[tuple[int, int]]) -> None:
     for span in spans:
         files = tx.db.rows("SELECT file FROM records WHERE id >= ? AND id < ? AND file IS NOT NULL", span)
         tx.released.update(file for (file,) in files)
     tx.db.each("DELETE FROM records WHERE id >= ? AND id < ?", spans)
-    tx.db.each("DELETE FROM jobs WHERE id >= ? AND id < ?", spans)
 
 
-def _storable(text: str) -> str:
+def _stop(tx: Transaction, records: Sequence[Record], failure: Failure) -> None:
+    for stage in {record.stage for record in records}:
+        if stage and tx.ledger.loads[stage].bytes > BATCH_BYTES:
+            tx.rings.add(stage - 1)  # It may have paused for these records.
+        _leave(tx, [record for record in records if record.stage == stage], failure.state)
+    state, cause = failure.state, _storable(failure)
+    tx.db.each(
+        "UPDATE records SET state = ?, failure = ?, trail = ? WHERE id = ?",
+        [(state, cause, record.trail, record.id) for record in records],
+    )
+
+
+def _storable(failure: Failure) -> bytes:
     """An exception's text can hold lone surrogates, from a file name for instance."""
-    return text.encode(errors="backslashreplace").decode()
+    texts = (text.encode(errors="backslashreplace").decode() for text in (failure.message, failure.traceback))
+    return msgspec.msgpack.encode(Failure(failure.code, *texts))
 
 
 def _leave(tx: Transaction, records: Sequence[Record], state: State) -> None:
@@ -147,21 +207,21 @@ def _leave(tx: Transaction, records: Sequence[Record], state: State) -> None:
         tx.ledger.count(stage, priority, -len(sizes), -sum(sizes))
 
 
-def _settle_jobs(tx: Transaction, records: Sequence[Record], state: int) -> None:
-    counts: dict[int, int] = {}
-    for record in records:
-        counts[record.job] = counts.get(record.job, 0) + 1
+def settle_jobs(tx: Transaction, counts: Mapping[int, int], state: int) -> None:
+    """Notes how many inputs of each job have just ended in that state."""
+    tx.ledger.inputs -= sum(counts.values())
     now, finished_at, tally = tx.now, time.time(), tx.ledger.tally
     going, ended, seconds = [], [], []
-    for job, token, open, worst, brief, opened in tx.db.rows(
-        "SELECT j.id, token, open, state, brief, opened FROM carray(?) c CROSS JOIN jobs j ON j.id = c.value",
-        (bound(counts),),
-    ):
+    for job, token, open, worst, brief, opened, has_options in tx.db.rows(_JOBS, (bound(counts),)):
         worst = worst if worst > state else int(state)
         if open > counts[job]:
             going.append((open - counts[job], worst, job))
             continue
-        ended.append((worst, BRIEF if brief and worst == 1 else KEPT, now, finished_at, job))
+        phase = BRIEF if brief and worst == 1 else KEPT
+        if has_options and (url := tx.db.rows("SELECT webhook FROM options WHERE job = ?", (job,))[0][0]):
+            webhooks.owe(tx, url, job)
+            phase = OWING
+        ended.append((worst, phase, now, finished_at, job))
         seconds.append(now - opened)
         tally.jobs[worst] += 1
         tx.ended.append(public_id(token, job))

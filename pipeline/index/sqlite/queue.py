@@ -5,20 +5,14 @@ from collections.abc import Collection, Sequence
 
 import msgspec
 
-from pipeline.core import trail
-from pipeline.core.backlog import BATCH_BYTES, Backlog, Chooser
-from pipeline.core.records import Batch, Idle, Record, Report, Worker
-from pipeline.core.states import Failure, Loss
-from pipeline.core.values import Encoded
+from pipeline.core.backlog import BATCH_BYTES, Chooser
+from pipeline.core.files import File
+from pipeline.core.records import Batch, Chunk, Example, Idle, Report, Worker, leaves
 from pipeline.index.spool import Draft
-from pipeline.index.sqlite import claims, handing, moves
+from pipeline.index.sqlite import claims, finishing, handing, moves, picking
 from pipeline.index.sqlite.database import Database, Transaction
 from pipeline.index.sqlite.ledger import Standing
-
-_CANDIDATES = """
-SELECT id, size, priority, alone FROM records INDEXED BY records_queue
-WHERE state = 0 AND stage = ? ORDER BY priority DESC, id LIMIT ?
-"""
+from pipeline.index.sqlite.streams import Senders
 
 
 class SqliteQueue:
@@ -28,6 +22,7 @@ class SqliteQueue:
         self._last_claim = int.from_bytes(os.urandom(7))
         self._offered: dict[str, int] = {}
         self._heard: dict[str, int] = {}
+        self._senders: Senders | None = None
         self._counted_until: dict[str, float] = {}
 
     def register(self, worker: Worker) -> None:
@@ -53,16 +48,37 @@ class SqliteQueue:
 
     def finish(self, worker: Worker, batch: Batch, report: Report, then: Chooser | None = None) -> Batch | Idle:
         db = self._db
-        outputs = [outcome for outcome in report.outcomes if isinstance(outcome, bytes | list)]
-        draft = db.draft(outputs, db.room.for_outputs)
+        draft = self._draft(report)
         if then is not None:
             db.bells[worker.stage].answer()  # The claim below sees whatever it rang for.
+        self._senders = None
         with Transaction(db, draft) as tx:
             held = claims.close(tx.ledger, worker.name, batch.number)
             self._count_up_time(tx, worker)
             if held is not None:
-                _apply(tx, batch, report, draft, held)
-            return self._claim(tx, worker, then) if then is not None else Idle()
+                waits = finishing.apply(tx, batch, report, draft, held)
+                tx.ledger.tally.stages[worker.stage].add_batch(waits, report.seconds)
+            return self._claim(tx, worker, then) if then is not None else Idle(committed=tuple(held or ()))
+
+    def emit(self, worker: Worker, batch: Batch, chunks: Sequence[Chunk], report: Report) -> Collection[int]:
+        db, senders = self._db, self._senders
+        if senders is None or senders.batch is not batch:
+            senders = Senders(batch)
+        db.room.for_outputs(sum(len(chunk.data or b"") for chunk in chunks), db.clock())
+        self._senders = None  # What it learns in a transaction that fails is not true.
+        with Transaction(db, draft := self._draft(report)) as tx:
+            held = claims.holding(tx.ledger, worker.name, batch.number)
+            senders.add(tx, chunks, held)
+            ending = {r.id for r, outcome in zip(batch.records, report.outcomes, strict=True) if outcome is not None}
+            ending &= held
+            finishing.attach(tx, batch, report, held - ending)
+            tx.ledger_changed = bool(ending)
+            if ending:
+                claims.withdraw(tx.ledger, ending)
+                finishing.apply(tx, batch, report, draft, ending)
+                held = claims.holding(tx.ledger, worker.name, batch.number)
+        self._senders = senders
+        return held
 
     def wait(self, worker: Worker, seconds: float) -> Batch | None:
         batch = handing.batch_in(self._db.bells[worker.stage].wait(seconds), self._offered.get(worker.name, 0))
@@ -70,13 +86,22 @@ class SqliteQueue:
             self._heard[worker.name] = self._offered.pop(worker.name)
         return batch
 
-    def example(self, stage: int) -> Sequence[Encoded] | None:
+    def example(self, stage: int) -> Example | None:
         rows = self._db.rows("SELECT content FROM examples WHERE stage = ?", (stage,))
-        return msgspec.msgpack.decode(rows[0][0], type=list[bytes | list[bytes]]) if rows else None  # type: ignore[return-value]
+        return Example(*msgspec.msgpack.decode(rows[0][0])) if rows else None
 
-    def leave_example(self, stage: int, values: Sequence[Encoded]) -> None:
-        with Transaction(self._db):
-            self._db.rows("INSERT OR IGNORE INTO examples VALUES (?, ?)", (stage, msgspec.msgpack.encode(values)))
+    def leave_example(self, stage: int, example: Example, files: Sequence[File] = ()) -> None:
+        with Transaction(self._db) as tx:
+            if self.example(stage) is None:
+                content = msgspec.msgpack.encode((example.values, example.params))
+                tx.db.rows("INSERT INTO examples VALUES (?, ?)", (stage, content))
+                tx.attach(0, files)
+
+    def _draft(self, report: Report) -> Draft:
+        db = self._db
+        if report.files:
+            db.spool.sync(file.key for files in report.files.values() for file in files)
+        return db.draft(leaves(report.outcomes), db.room.for_outputs)
 
     def _count_up_time(self, tx: Transaction, worker: Worker) -> None:
         if worker.state == "ready":
@@ -91,12 +116,13 @@ class SqliteQueue:
         if not load.records:
             self._leave_offer(tx, worker, chooser)
             return Idle()
-        if _is_swamped(tx, stage + 1):
+        if picking.is_swamped(tx, stage + 1):
             return Idle()
         held = claims.held(tx.ledger, stage)
-        records = _pick(tx, stage, held, chooser)
-        if isinstance(records, Idle):
-            return records
+        picked = picking.pick(tx, worker, held, chooser)
+        if isinstance(picked, Idle):
+            return picked
+        records, function = picked
         tx.ledger_changed, now = True, tx.now
         if overdue := [record for record in records if record.deadline <= now]:
             moves.time_out(tx, overdue)
@@ -109,7 +135,7 @@ class SqliteQueue:
             tx.rings.add(stage)
         if stage and load.bytes > BATCH_BYTES:
             tx.rings.add(stage - 1)
-        return Batch(self._last_claim, tx.now, records)
+        return picking.batch_of(tx, self._last_claim, records, function)
 
     def _leave_offer(self, tx: Transaction, worker: Worker, chooser: Chooser) -> None:
         load = tx.ledger.loads[worker.stage]
@@ -132,63 +158,13 @@ class SqliteQueue:
 def recount_workers(tx: Transaction) -> None:
     workers = read_workers(tx.db)
     for stage, load in enumerate(tx.ledger.loads):
-        load.workers = sum(worker.stage == stage and worker.state == "ready" for worker in workers)
+        ready = [worker for worker in workers if worker.stage == stage and worker.state == "ready"]
+        load.workers = len(ready)
+        if ready and load.functions is None:
+            tx.rings.update(range(len(tx.ledger.loads)))  # Records may be waiting to learn if their function exists.
+        if ready:
+            load.functions = tuple(sorted({function for worker in ready for function in worker.functions}))
 
 
 def read_workers(db: Database) -> list[Worker]:
     return [msgspec.msgpack.decode(account, type=Worker) for (account,) in db.rows("SELECT account FROM workers")]
-
-
-def _pick(tx: Transaction, stage: int, held: set[int], chooser: Chooser) -> list[Record] | Idle:
-    db, ledger = tx.db, tx.ledger
-    rows = db.rows(_CANDIDATES, (stage, chooser.window + len(held)))
-    if held:
-        rows = [row for row in rows if row[0] not in held][: chooser.window]
-    if not rows:
-        return Idle()
-    if rows[0][3]:
-        return moves.records_by_id(db, [rows[0][0]])
-    ids, sizes, priorities, _ = zip(*[row for row in rows if not row[3]], strict=True)
-    [(since,)] = db.rows("SELECT since FROM records WHERE id = ?", (ids[0],))
-    paces = [tally.pace for tally in ledger.tally.stages]
-    workers = [load.workers for load in ledger.loads]
-    backlog = Backlog(sizes, priorities.count(priorities[0]), tx.now - since, ledger.unfinished, paces, workers)
-    choice = chooser.choose(backlog, db.clock())
-    return moves.records_by_id(db, [ids[position] for position in choice.take]) or Idle(choice.wait)
-
-
-def _is_swamped(tx: Transaction, stage: int) -> bool:
-    """Whether a stage could claim a full batch and too many bytes, so that the one before it should pause."""
-    loads = tx.ledger.loads
-    if stage == len(loads) or loads[stage].bytes <= BATCH_BYTES:
-        return False
-    held = moves.records_by_id(tx.db, claims.held(tx.ledger, stage))
-    full = tx.db.config.stages[tx.ledger.tally.stages[stage].name].batch_size or 1
-    claimable_bytes = loads[stage].bytes - sum(record.size for record in held)
-    return claimable_bytes > BATCH_BYTES and loads[stage].records - len(held) >= full
-
-
-def _apply(tx: Transaction, batch: Batch, report: Report, draft: Draft, held: Collection[int]) -> None:
-    records, seconds, load_seconds = batch.records, report.seconds, report.load_seconds
-    stage, count, claimed_at = records[0].stage, len(records), batch.claimed_at
-    waits = [claimed_at - record.since for record in records]
-    tx.ledger.tally.stages[stage].add_batch(waits, seconds)
-    trails = trail.extend([record.trail for record in records], waits, seconds, load_seconds)
-    if len(held) == len(draft.cells) == count:
-        moves.succeed(tx, records, trails, draft)
-        return
-    answered, held = [], set(held)
-    ran_alone = sum(isinstance(outcome, Loss) for outcome in report.outcomes) == 1
-    for position, (record, outcome) in enumerate(zip(records, report.outcomes, strict=True)):
-        if isinstance(outcome, bytes | list):
-            answered.append(position)
-        elif record.id not in held:
-            continue
-        elif isinstance(outcome, Failure):
-            moves.fail(tx, [msgspec.structs.replace(record, trail=trails[position])], outcome)
-        elif isinstance(outcome, Loss):
-            moves.blame(tx, [record], outcome, ran_alone=ran_alone)
-        else:
-            tx.rings.add(stage)
-    kept = {output: position for output, position in enumerate(answered) if records[position].id in held}
-    moves.succeed(tx, [records[at] for at in kept.values()], [trails[at] for at in kept.values()], draft.only(kept))

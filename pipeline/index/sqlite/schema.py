@@ -16,8 +16,8 @@ _FORMAT_1 = """
 -- One row, in msgpack: see ledger.py.
 CREATE TABLE ledger (id INTEGER PRIMARY KEY CHECK (id = 0), content BLOB NOT NULL);
 
--- Each list of stage names that jobs were accepted for, in JSON.
-CREATE TABLE chains (id INTEGER PRIMARY KEY, stages TEXT NOT NULL);
+-- Each list of stage names that jobs were accepted for, and the positions of those that gather, in JSON.
+CREATE TABLE chains (id INTEGER PRIMARY KEY, stages TEXT NOT NULL, gathers TEXT NOT NULL);
 
 -- A job's records have the ids from `id` to `id + total - 1`, so they need no index to be found. Its public id is
 -- `token` followed by `id`, so that needs none either. Ids come from the ledger and are never used again.
@@ -29,18 +29,27 @@ CREATE TABLE jobs (
     open INTEGER NOT NULL,       -- records that have not ended
     state INTEGER NOT NULL,      -- the greatest state of its records
     brief INTEGER NOT NULL,
-    phase INTEGER NOT NULL,      -- 0 open, 1 ended and kept briefly, 2 ended
+    phase INTEGER NOT NULL,      -- 0 open, 1 ended and kept briefly, 2 ended, 3 ended and its webhook is owed
     due REAL NOT NULL,           -- on the index's clock: the deadline while open, and then when it ended
     opened REAL NOT NULL,        -- on the index's clock: when it was submitted or last retried
     queue_timeout REAL NOT NULL,
     created_at REAL NOT NULL,
     finished_at REAL,
     key TEXT,
-    fingerprint BLOB
+    fingerprint BLOB,
+    has_options INTEGER NOT NULL
 );
 CREATE INDEX jobs_due ON jobs (phase, due);
 CREATE UNIQUE INDEX jobs_key ON jobs (key) WHERE key IS NOT NULL;
 CREATE INDEX jobs_unsuccessful ON jobs (state) WHERE state > 1;
+
+CREATE TABLE options (
+    job INTEGER PRIMARY KEY,
+    function TEXT NOT NULL,
+    webhook TEXT NOT NULL,
+    params BLOB NOT NULL,
+    names BLOB                   -- msgpack
+);
 
 CREATE TABLE records (
     id INTEGER PRIMARY KEY,
@@ -48,6 +57,9 @@ CREATE TABLE records (
     stage INTEGER NOT NULL,      -- the sequence number of the stage where it is, or where it ended
     state INTEGER NOT NULL DEFAULT 0,
     priority INTEGER NOT NULL,
+    turn INTEGER NOT NULL,       -- its place in the queue: an input's id, and for a part see fan.py
+    marks INTEGER NOT NULL,
+    parent INTEGER NOT NULL DEFAULT 0,
     deadline REAL NOT NULL,
     since REAL NOT NULL,         -- when it came to this stage
     alone INTEGER NOT NULL DEFAULT 0,
@@ -59,8 +71,47 @@ CREATE TABLE records (
     file TEXT,
     value BLOB NOT NULL          -- the stage's input, or the final output; with `file`, its place in that file
 );
-CREATE INDEX records_queue ON records (stage, priority DESC, id, size, alone) WHERE state = 0;
+CREATE INDEX records_queue ON records (stage, priority DESC, turn, id, size, alone, marks) WHERE state = 0;
 CREATE INDEX records_file ON records (file) WHERE file IS NOT NULL;
+
+-- A record that returned Many, until it has passed its gather. Parts have ids of their own, above every job's.
+CREATE TABLE splits (
+    id INTEGER PRIMARY KEY,      -- the record's
+    root INTEGER NOT NULL,       -- the input that it is, or is a part of
+    parent INTEGER NOT NULL,
+    first INTEGER NOT NULL,      -- its parts have the ids from `first` to `first + parts - 1`
+    parts INTEGER NOT NULL,
+    open INTEGER NOT NULL,       -- parts that are not parked
+    passed INTEGER NOT NULL,     -- it closes at the first gather after this stage
+    family INTEGER NOT NULL,     -- for an input, the parts made from it at any depth
+    path BLOB NOT NULL           -- the record's own positions under Many, in msgpack
+);
+CREATE INDEX splits_root ON splits (root);
+
+CREATE TABLE events (
+    id INTEGER PRIMARY KEY,
+    job INTEGER NOT NULL,
+    input INTEGER NOT NULL,
+    path BLOB NOT NULL,
+    stage INTEGER NOT NULL,
+    data BLOB                    -- a chunk, or NULL for a reset
+);
+CREATE INDEX events_job ON events (job);
+
+CREATE TABLE files (key TEXT PRIMARY KEY, job INTEGER NOT NULL, name TEXT NOT NULL) WITHOUT ROWID;  -- job 0: examples
+CREATE INDEX files_job ON files (job);
+
+CREATE TABLE webhooks (
+    id TEXT PRIMARY KEY,
+    url TEXT NOT NULL,
+    receiver TEXT NOT NULL,
+    due REAL NOT NULL,
+    tries INTEGER NOT NULL DEFAULT 0,
+    job INTEGER,
+    body BLOB
+);
+CREATE INDEX webhooks_due ON webhooks (receiver, due);
+CREATE INDEX webhooks_job ON webhooks (job);
 
 CREATE TABLE workers (name TEXT PRIMARY KEY, account BLOB NOT NULL) WITHOUT ROWID;
 

@@ -8,7 +8,7 @@ import psutil
 
 from pipeline.core.errors import SetupError
 from pipeline.core.jobs import BRIEF_SECONDS
-from pipeline.core.states import Cause, Loss, State
+from pipeline.core.states import Cause, Loss
 from pipeline.core.tally import StageTally
 from pipeline.index.sqlite import claims, moves
 from pipeline.index.sqlite.database import Database, Reading, Transaction
@@ -38,10 +38,14 @@ class SqliteUpkeep:
             _adopt_stages(tx)
             for worker in read_workers(db):
                 _retire(tx, worker.name, Loss(Cause.SERVER_DIED))
+            for load in tx.ledger.loads:
+                load.functions = None  # The code may have changed.
             db.rows("DELETE FROM examples")
+            moves.forget(tx, [(0, 1)])  # Their files.
             tx.rings.clear()
         db.spool.remove(db.spool.drafts())
-        return tx.ledger.unfinished
+        db.files.remove_scratch(of_the_living=True)
+        return tx.ledger.inputs
 
     def retire(self, name: str, stage: int, loss: Loss, *, replaced: bool) -> None:
         with Transaction(self._db) as tx:
@@ -57,7 +61,7 @@ class SqliteUpkeep:
         with Transaction(self._db) as tx:
             held, overdue = claims.held(tx.ledger), []
             for number, total in tx.db.rows(_DUE, (moves.OPEN, tx.now, _AT_ONCE + len(held))):
-                records = moves.records_of_job(tx.db, number, total, (State.OPEN, State.OPEN))
+                records = moves.open_records(tx.db, (number, number + total))
                 overdue += [record for record in records if record.id not in held]
                 if len(overdue) >= _AT_ONCE:
                     break
@@ -129,6 +133,7 @@ class SqliteUpkeep:
         """Removes the files that a process left by dying between writing, committing and unlinking."""
         db = self._db
         db.spool.remove(name for name, pid in db.spool.drafts().items() if not psutil.pid_exists(pid))
+        db.files.remove_scratch(of_the_living=False)
         published = db.spool.published()
         with Reading(db):
             suspects = [file for file in published if not db.refers_to(file)]
@@ -148,17 +153,24 @@ def _retire(tx: Transaction, name: str, loss: Loss) -> None:
 def _adopt_stages(tx: Transaction) -> None:
     db, ledger = tx.db, tx.ledger
     names, before = list(db.config.stages), {tally.name: tally for tally in ledger.tally.stages}
-    if names == list(before):
+    chain = msgspec.json.encode(names).decode(), msgspec.json.encode(db.gathers).decode()
+    last = db.rows("SELECT stages, gathers FROM chains WHERE id = ?", (ledger.chain,))
+    if last == [chain]:
         return
-    if ledger.unfinished:
+    if ledger.inputs:
         raise SetupError(
-            f"{ledger.unfinished} unfinished inputs in {db.path.parent} were accepted for the stages "
-            f"{', '.join(before)}, but the stages are now {', '.join(names)}. Put the earlier files back and let "
+            f"{ledger.inputs} unfinished inputs in {db.path.parent} were accepted for the stages {_spelt(*last[0])}, "
+            f"but the stages are now {_spelt(*chain)}. Put the earlier files back and let "
             "those jobs end, or start once with --cancel-unfinished. Nothing was changed."
         )
-    stages = msgspec.json.encode(names).decode()
-    if not db.rows("SELECT 1 FROM chains WHERE stages = ?", (stages,)):
-        db.rows("INSERT INTO chains (stages) VALUES (?)", (stages,))
-    [(ledger.chain,)] = db.rows("SELECT id FROM chains WHERE stages = ?", (stages,))
+    find = "SELECT id FROM chains WHERE stages = ? AND gathers = ?"
+    if not db.rows(find, chain):
+        db.rows("INSERT INTO chains (stages, gathers) VALUES (?, ?)", chain)
+    [(ledger.chain,)] = db.rows(find, chain)
     ledger.tally.stages = [before.get(name) or StageTally(name) for name in names]
     ledger.loads = [Load() for _ in names]
+
+
+def _spelt(stages: str, gathers: str) -> str:
+    names, gathering = msgspec.json.decode(stages), msgspec.json.decode(gathers)
+    return ", ".join(f"{name} (gather)" if at in gathering else name for at, name in enumerate(names))

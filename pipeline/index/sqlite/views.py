@@ -5,17 +5,18 @@ from typing import Any
 
 import msgspec
 
-from pipeline.core.jobs import ENDINGS, EXACT_POSITIONS, Job, Page, Result, Status
+from pipeline.core.files import File
+from pipeline.core.jobs import ENDINGS, EXACT_POSITIONS, Events, Job, Page, Result, Status
 from pipeline.core.records import Worker
 from pipeline.core.states import Failure, State
 from pipeline.core.tally import Snapshot, StageNow
 from pipeline.index.spool import SpooledValue
-from pipeline.index.sqlite import claims
+from pipeline.index.sqlite import claims, streams
 from pipeline.index.sqlite.database import Database, Reading
-from pipeline.index.sqlite.ids import bound, number_of, public_id
+from pipeline.index.sqlite.ids import bound, number_of, parts, public_id
 from pipeline.index.sqlite.queue import read_workers
 
-_JOB = "j.id, j.token, j.chain, j.total, j.open, j.state, j.created_at, j.finished_at"
+_JOB = "j.id, j.token, j.chain, j.total, j.open, j.state, j.created_at, j.finished_at, j.has_options"
 _BY_NUMBER = "carray(?) c CROSS JOIN jobs j ON j.id = c.value"
 _RESULTS = f"""
 SELECT r.job, r.stage, r.size, r.trail, r.failure, r.file, iif(r.state = 1, r.value, NULL)
@@ -24,8 +25,8 @@ FROM {_BY_NUMBER} CROSS JOIN records r ON r.id >= j.id AND r.id < j.id + j.total
 _LANE = "FROM records INDEXED BY records_queue WHERE state = 0 AND stage = ?1 AND priority = ?2"
 _ABOVE_ALL = 1 << 62
 _AHEAD = f"""
-SELECT (SELECT count(*) FROM (SELECT 1 {_LANE} AND id < ?3 LIMIT ?4)),
-    (SELECT min(id) {_LANE}), (SELECT max(id) {_LANE})
+SELECT (SELECT count(*) FROM (SELECT 1 {_LANE} AND turn < ?3 LIMIT ?4)),
+    (SELECT min(turn) {_LANE}), (SELECT max(turn) {_LANE})
 """
 _HELD_AHEAD = """
 SELECT count(*) FROM carray(?) c CROSS JOIN records r ON r.id = c.value WHERE (-priority, r.id) < (?, ?)
@@ -53,6 +54,14 @@ class SqliteViews:
             rows = db.rows(f"SELECT j.token, j.id FROM {_BY_NUMBER} WHERE open", (bound(map(number_of, ids)),))
         open = {public_id(*row) for row in rows}
         return [id for id in ids if id not in open]
+
+    def events(self, id: str, after: int) -> Events | None:
+        return streams.read(self._db, id, after, self._chain)
+
+    def file(self, id: str, key: str) -> File | None:
+        sql = "SELECT name FROM jobs j JOIN files ON job = j.id WHERE j.id = ? AND token = ? AND files.key = ?"
+        rows = self._db.rows(sql, (*parts(id), key)) if key.isascii() else None
+        return File(key, rows[0][0]) if rows else None
 
     def page(self, status: Status | None, start: int | None, limit: int) -> Page:
         jobs: list[Job] = []
@@ -101,19 +110,26 @@ class SqliteViews:
     def _jobs(self, rows: Sequence[Any], results: dict[int, list[Result]]) -> list[Job]:
         jobs = []
         line = None
-        for number, token, chain, total, open, state, created_at, finished_at in rows:
+        for number, token, chain, total, open, state, created_at, finished_at, has_options in rows:
             id, stages = public_id(token, number), self._chains.get(chain) or self._chain(chain)
+            names = self._names(number) if has_options else None
             if not open:
                 own = results.get(number, ())
-                jobs.append(Job(id, ENDINGS[state], total, total, created_at, finished_at, stages, own))
+                jobs.append(Job(id, ENDINGS[state], total, total, created_at, finished_at, stages, own, None, names))
                 continue
             line = line or _Line(self._db)
             position = line.position(number, total) if open == total else None
             status: Status = "running" if position is None else "queued"
-            jobs.append(Job(id, status, total, total - open, created_at, None, stages, (), position))
+            jobs.append(Job(id, status, total, total - open, created_at, None, stages, (), position, names))
         return jobs
 
+    def _names(self, job: int) -> list[str | None] | None:
+        [(names,)] = self._db.rows("SELECT names FROM options WHERE job = ?", (job,))
+        return None if names is None else list(msgspec.msgpack.decode(names))
+
     def _chain(self, chain: int) -> tuple[str, ...]:
+        if known := self._chains.get(chain):
+            return known
         [(stages,)] = self._db.rows("SELECT stages FROM chains WHERE id = ?", (chain,))
         return self._chains.setdefault(chain, tuple(msgspec.json.decode(stages)))
 
@@ -165,6 +181,6 @@ def _first_arrivals(db: Database, stage: int, held: set[int]) -> list[float]:
     below = "SELECT max(priority) FROM records INDEXED BY records_queue WHERE state = 0 AND stage = ? AND priority < ?"
     priority = _ABOVE_ALL
     while (priority := db.rows(below, (stage, priority))[0][0]) is not None:
-        rows = db.rows(f"SELECT id, since {_LANE} ORDER BY id LIMIT ?3", (stage, priority, len(held) + 1))
+        rows = db.rows(f"SELECT id, since {_LANE} ORDER BY turn, id LIMIT ?3", (stage, priority, len(held) + 1))
         arrivals += [since for id, since in rows if id not in held]
     return arrivals

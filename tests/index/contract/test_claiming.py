@@ -2,7 +2,7 @@ import pytest
 
 from pipeline.core import trail
 from pipeline.core.backlog import BATCH_BYTES, Choice
-from pipeline.core.records import Idle, Report
+from pipeline.core.records import Example, Idle, Report
 from pipeline.core.states import Code, Failure
 from pipeline.core.values import INLINE
 from tests.index.rig import BROKEN, Take, stages, values
@@ -137,9 +137,9 @@ def test_a_stage_goes_on_while_the_next_lacks_a_full_batch(rig):
 
 def test_the_first_example_left_for_a_stage_stands_until_the_next_server(rig):
     assert rig.index.example(1) is None
-    rig.index.leave_example(1, [b"a", [b"b", memoryview(b"c")]])
-    rig.index.leave_example(1, [b"other"])
-    assert rig.index.example(1) == [b"a", [b"b", b"c"]]
+    rig.index.leave_example(1, Example([b"a", [b"b", memoryview(b"c")]], b"params"))
+    rig.index.leave_example(1, Example([b"other"]))
+    assert rig.index.example(1) == Example([b"a", [b"b", b"c"]], b"params")
     rig.restart()
-    rig.index.leave_example(1, [])
-    assert rig.index.example(1) == []
+    rig.index.leave_example(1, Example())
+    assert rig.index.example(1) == Example([])

@@ -37,7 +37,7 @@ def test_cancelling_unfinished_jobs_is_the_way_out(rig, names):
 def test_a_job_can_be_retried_only_under_its_own_stages(rig):
     rig.index.cancel(id := rig.submit(b"a"))
     rig.restart(stages=stages("two"))
-    with pytest.raises(Conflict, match="stages has changed"):
+    with pytest.raises(Conflict, match="stages have changed"):
         rig.index.retry(id)
     rig.restart(stages=stages("one", "two"))
     rig.index.retry(id)

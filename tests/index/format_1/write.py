@@ -5,6 +5,7 @@ Once format 1 is released, this must not be run again: the folder stands for wha
 
 import json
 import shutil
+from functools import partial
 from pathlib import Path
 
 import msgspec
@@ -13,7 +14,8 @@ from pipeline.core.states import Code, Failure
 from pipeline.core.values import JSON, tagged
 from pipeline.http.body.submission import Submission, fingerprint
 from pipeline.index.sqlite.schema import MIGRATIONS
-from pipeline.stage.encoding import for_caller, for_next_stage
+from pipeline.stage import encoding
+from pipeline.stage.shelf import Shelf
 from tests.index.rig import Rig, stages
 from tests.index.sqlite.opening import connect
 
@@ -21,7 +23,11 @@ HERE = Path(__file__).parent
 
 
 def write(rig):
-    ids = {}
+    ids, shelf = {}, Shelf(rig.index.files)
+    for_caller, for_next_stage = (
+        partial(encoding.for_caller, shelf=shelf),
+        partial(encoding.for_next_stage, shelf=shelf),
+    )
 
     def submit(name, *inputs, **fields):
         ids[name] = rig.submit(*[tagged(JSON, msgspec.json.encode(value)) for value in inputs], **fields)
@@ -33,7 +39,7 @@ def write(rig):
     submit("succeeded", "a", "b")
     rig.run(0, *between("a", "b"))
     rig.run(1, for_caller({"text": "a"}), for_caller("b" * 17_000))
-    digest = fingerprint(Submission([msgspec.Raw(b'"c"')], False, None, None, 0))
+    digest = fingerprint(Submission([msgspec.Raw(b'"c"')], False, None, None, 0), rig.index.files)
     submit("keyed", "c", key="order-1", fingerprint=digest)
     rig.run(0, *between("c"))
     rig.run(1, for_caller("C"))

@@ -1,0 +1,2 @@
+example = ["The night train leaves at"]
+params = {"max_new_tokens": 4}

@@ -1,0 +1,3 @@
+from pathlib import Path
+
+example = [Path("sample.jpg")]

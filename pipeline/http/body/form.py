@@ -1,0 +1,159 @@
+"""A `multipart/form-data` body: its parts named `inputs` are the inputs, and the others are the request's fields."""
+
+from email.message import Message
+from email.utils import collapse_rfc2231_value
+
+import msgspec
+from msgspec import Raw
+from msgspec.structs import replace
+from python_multipart import MultipartParser
+from python_multipart.exceptions import FormParserError
+
+from pipeline.core.config import Limits
+from pipeline.http.body.decoding import decode_scanned, field_name
+from pipeline.http.body.messages import quote, too_many_inputs
+from pipeline.http.body.scanners import JsonScanner
+from pipeline.http.body.submission import Submission, deepest
+from pipeline.http.body.uploads import Upload, Uploads
+from pipeline.http.problems import Problem
+
+_MOST_TEXT = 1024 * 1024
+"""In all the parts that are no files."""
+_LONGEST_HEADERS = 16_384
+_IN_JSON = ("params", "priority", "queue_timeout")
+
+
+class Form:
+    def __init__(self, boundary: str, limits: Limits, uploads: Uploads) -> None:
+        self._limits = limits
+        self._uploads = uploads
+        self._inputs: list[Raw | Upload] = []
+        self._fields: dict[str, bytes] = {}
+        self._headers = bytearray()
+        self._name = ""
+        self._text: bytearray | None = None
+        self._text_bytes = 0
+        self._is_in_value = self._is_whole = False
+        try:
+            self._parser = MultipartParser(
+                boundary.encode("latin-1"),
+                {
+                    "on_part_begin": self._headers.clear,
+                    "on_header_field": self._on_header,
+                    "on_header_value": self._on_value,
+                    "on_header_end": self._on_header_end,
+                    "on_headers_finished": self._begin_part,
+                    "on_part_data": self._on_data,
+                    "on_part_end": self._end_part,
+                    "on_end": self._on_end,
+                },
+            )
+        except FormParserError:
+            raise Problem(400, "The boundary in Content-Type is too long.") from None
+
+    def feed(self, piece: bytes) -> None:
+        try:
+            self._parser.write(piece)
+        except FormParserError:
+            detail = "The body is not valid multipart; check that its boundary is the one in Content-Type."
+            raise Problem(400, detail) from None
+
+    def finish(self) -> Submission:
+        if not self._is_whole:
+            raise Problem(400, "The multipart body ends before its closing boundary.")
+        if not self._inputs:
+            raise Problem(422, "The form has no part named `inputs`; with curl, use -F inputs=@FILE.")
+        body = msgspec.json.encode({"inputs": []} | {name: Raw(value) for name, value in self._fields.items()})
+        rest = decode_scanned(body, msgpack=False, field_count=len(self._fields) + 1)
+        return replace(rest, inputs=self._inputs, size=self._uploads.size + self._text_bytes)
+
+    def _on_header(self, data: bytes, start: int, end: int) -> None:
+        self._headers += data[start:end]
+        if len(self._headers) > _LONGEST_HEADERS:
+            raise Problem(400, f"The headers of a part are longer than {_LONGEST_HEADERS} bytes.")
+
+    def _on_value(self, data: bytes, start: int, end: int) -> None:
+        self._headers += b"" if self._is_in_value else b":"
+        self._is_in_value = True
+        self._on_header(data, start, end)
+
+    def _on_header_end(self) -> None:
+        self._headers += b"\r\n"
+        self._is_in_value = False
+
+    def _begin_part(self) -> None:
+        name, file_name = _disposition(bytes(self._headers))
+        self._name = field_name(name.removesuffix("[]"))
+        if self._name == "files":
+            raise Problem(422, "In a form, each file is a part named `inputs`; with curl, use -F inputs=@FILE.")
+        if self._name in self._fields:
+            raise Problem(422, f"The request gives `{self._name}` more than once; give each field once.")
+        if self._name == "inputs" and len(self._inputs) == self._limits.inputs:
+            raise too_many_inputs(self._limits.inputs)
+        if self._name == "inputs" and file_name is not None:
+            self._inputs.append(self._uploads.begin(file_name))
+        else:
+            self._text = bytearray()
+
+    def _on_data(self, data: bytes, start: int, end: int) -> None:
+        if self._text is None:
+            self._uploads.write(memoryview(data)[start:end])
+            return
+        self._text += data[start:end]
+        self._text_bytes += end - start
+        if self._text_bytes > _MOST_TEXT:
+            raise Problem(413, f"The parts that have no file name hold over {_MOST_TEXT} bytes; send them as files.")
+
+    def _end_part(self) -> None:
+        if self._text is None:
+            self._uploads.end()
+            return
+        try:
+            text, self._text = self._text.decode("utf-8-sig"), None
+        except UnicodeDecodeError:
+            detail = f"A part named `{self._name}` has no file name, so it must be UTF-8 text, but it is not."
+            raise Problem(422, detail) from None
+        if self._name == "inputs":
+            self._inputs.append(Raw(msgspec.json.encode(text)))
+        elif not text.strip():
+            self._fields[self._name] = b"null"  # A browser sends the fields that were left empty too.
+        else:
+            self._fields[self._name] = self._as_json(text) if self._name in _IN_JSON else msgspec.json.encode(text)
+
+    def _as_json(self, text: str) -> bytes:
+        scanner, encoded = JsonScanner(), text.encode()
+        scanner.feed(encoded)
+        if scanner.depth > deepest(self._limits):
+            raise Problem(413, f"`{self._name}` is nested too deeply; flatten it, or raise limits.nesting.")
+        try:
+            msgspec.json.decode(encoded)
+        except (msgspec.DecodeError, ValueError):
+            raise Problem(422, f"The part `{self._name}` must hold JSON, but it is {quote(text)}.") from None
+        return encoded
+
+    def _on_end(self) -> None:
+        self._is_whole = True
+
+
+def _disposition(headers: bytes) -> tuple[str, str | None]:
+    """A part's name, and its file's."""
+    line = next((line for line in headers.split(b"\r\n") if line.lower().startswith(b"content-disposition:")), b"")
+    try:
+        text = line.decode()
+    except UnicodeDecodeError:
+        text = line.decode("cp1252", "replace")  # Old clients on Windows.
+    message = Message()
+    message["header"] = text.partition(":")[2].replace("\n", " ").replace("\r", " ")
+    try:
+        # Where `filename*` is there too, it comes last, and it is the exact one.
+        given = {key: _plain(value) for key, value in message.get_params([], "header")}
+    except (ValueError, TypeError):
+        given = {}
+    if "name" not in given:
+        raise Problem(400, 'A part has no name; it needs `Content-Disposition: form-data; name="inputs"`.')
+    return given["name"], given.get("filename")
+
+
+def _plain(value: str | tuple[str | None, str | None, str]) -> str:
+    text = value if isinstance(value, str) else collapse_rfc2231_value(value)
+    return text.encode(errors="replace").decode()

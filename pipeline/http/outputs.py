@@ -1,0 +1,71 @@
+"""The routes that give one output, or one file, by itself."""
+
+import asyncio
+import os
+
+from starlette.requests import Request
+from starlette.responses import FileResponse, Response
+from starlette.routing import Route
+
+from pipeline.core.files import content_type
+from pipeline.core.states import Failure
+from pipeline.http import parameters, replies
+from pipeline.http.problems import Problem, no_such_job
+from pipeline.http.service import Service
+
+LARGEST_INDEX = 2**31
+
+# A predictor may hand back what a caller sent, so no file may run as a page of this origin.
+_NO_PAGE = {"Content-Security-Policy": "sandbox; default-src 'none'", "X-Content-Type-Options": "nosniff"}
+_SHOWN = ("image/", "audio/", "video/", "text/plain")
+
+
+class OutputRoutes:
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        self.routes = [
+            Route("/jobs/{id}/outputs/{index}", self.output),
+            Route("/jobs/{id}/files/{key}/{name}", self.file),
+        ]
+
+    async def output(self, request: Request) -> Response:
+        id, headers = request.path_params["id"], dict(request.scope["headers"])
+        index = parameters.whole_number("index", request.path_params["index"], 0, LARGEST_INDEX)
+        seconds = parameters.wait_seconds(request.scope["query_string"], headers)
+        job = await self._service.watcher.wait(id, request.receive, seconds)
+        if job is None:
+            raise no_such_job()
+        if index >= job.total:
+            raise Problem(404, f"There is no output {index}: they count from 0, and the job has {job.total}.")
+        if job.finished_at is None:
+            raise Problem(409, "The job has not ended; ask again later, or add ?wait=SECONDS.")
+        outcome = job.results[index].outcome
+        if isinstance(outcome, Failure):
+            raise Problem(409, f"Input {index} has no output: {outcome.code}: {outcome.message}")
+        if isinstance(outcome, bytes) and (key := replies.file_key(outcome)):
+            return self._serve(id, key)
+        media_type, prefix = replies.wanted_type(headers.get(b"accept", b"")), self._service.config.root_path
+
+        def respond() -> Response:
+            value = replies.value_of(outcome, id, prefix)
+            if value is None:
+                return Response(status_code=204)
+            return Response(replies.encode(value, media_type), media_type=media_type.decode())
+
+        return respond() if isinstance(outcome, bytes) else await asyncio.to_thread(respond)
+
+    async def file(self, request: Request) -> Response:
+        return self._serve(request.path_params["id"], request.path_params["key"])
+
+    def _serve(self, id: str, key: str) -> Response:
+        jobs, gone = self._service.jobs, Problem(404, "There is no such file. A job's files go when it is forgotten.")
+        if (file := jobs.file(id, key)) is None:
+            raise gone
+        path, kind = jobs.files.path(key), content_type(file.name)
+        try:
+            status = os.stat(path)
+        except FileNotFoundError:
+            raise gone from None
+        how = "inline" if kind.startswith(_SHOWN) and "xml" not in kind else "attachment"
+        headers = _NO_PAGE | {"Content-Type": kind}
+        return FileResponse(path, 200, headers, filename=file.name, stat_result=status, content_disposition_type=how)

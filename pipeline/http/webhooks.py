@@ -1,0 +1,150 @@
+"""Checking a job's webhook, and sending those that the index owes, as Standard Webhooks specifies."""
+
+import asyncio
+import base64
+import contextlib
+import hmac
+import sys
+import time
+import traceback
+from collections import Counter
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from pipeline.core.config import Config
+from pipeline.core.link import Link, Notice
+from pipeline.core.webhooks import RETRY_SECONDS, Webhook
+from pipeline.http import replies
+from pipeline.http.parameters import quoted
+from pipeline.http.problems import Problem
+from pipeline.http.service import Service
+from pipeline.index.contract import DiskFull
+
+if TYPE_CHECKING:
+    import httpx  # It is imported only when needed, since most servers send nothing.
+
+AT_ONCE = 16
+"""For each receiver, so that a dead one takes up nothing of another's."""
+
+_PATIENCE = 15.0
+_BETWEEN_LOOKS = 0.005
+_GONE = 410
+
+
+def allowed_url(text: str, config: Config) -> str:
+    """The URL as the sender will read it: with one parser, no spelling can pass for one host and reach another."""
+    import httpx
+
+    try:
+        url = httpx.URL(text)
+        host, port = url.raw_host.decode(), url.port or {"http": 80, "https": 443}[url.scheme]
+    except (httpx.InvalidURL, KeyError, ValueError):
+        host, port = "", 0
+    if not host or not 0 < port < 65536:
+        raise Problem(422, f"`webhook` must be a URL that starts with http:// or https://, not {quoted(text)}.")
+    host = f"[{host}]" if ":" in host else host
+    if host not in config.webhook_hosts and f"{host}:{port}" not in config.webhook_hosts:
+        raise Problem(
+            422, f"`webhook` names {quoted(f'{host}:{port}')}, which is not among the server's webhook_hosts."
+        )
+    return str(url)
+
+
+class Sender:
+    def __init__(self, service: Service, link: Link) -> None:
+        self._service = service
+        self._link = link
+        self._sending: dict[str, asyncio.Task[None]] = {}
+        self._load: Counter[str] = Counter()
+        self._client: httpx.AsyncClient | None = None
+        self._news = asyncio.Event()
+        if service.config.webhook_hosts:
+            service.watcher.on_endings = self._news.set
+
+    def look(self) -> None:
+        self._news.set()
+
+    async def run(self) -> None:
+        while await self._news.wait():
+            self._news.clear()
+            with contextlib.suppress(Exception):  # The supervisor reports an index that cannot be read.
+                for webhook in self._service.jobs.due_webhooks(AT_ONCE):
+                    if webhook.id not in self._sending and self._load[webhook.receiver] < AT_ONCE:
+                        self._load[webhook.receiver] += 1
+                        self._sending[webhook.id] = asyncio.create_task(self._deliver(webhook))
+            await asyncio.sleep(_BETWEEN_LOOKS)
+
+    async def _deliver(self, webhook: Webhook) -> None:
+        try:
+            why_not, is_final = await self._try(webhook)
+            again_in = None if is_final or webhook.tries >= len(RETRY_SECONDS) else RETRY_SECONDS[webhook.tries]
+            if why_not and again_in is None and webhook.job:
+                self._link.send(Notice(f"gave up the webhook of job {webhook.job} to {webhook.receiver}: {why_not}"))
+            elif why_not and not webhook.tries:
+                print(f"a webhook to {webhook.receiver} failed: {why_not}", file=sys.stderr)
+            await self._settle(webhook, again_in)
+        except Exception:
+            traceback.print_exc()
+            await asyncio.sleep(_PATIENCE)
+        finally:
+            del self._sending[webhook.id]
+            self._load -= Counter([webhook.receiver])
+            self.look()
+
+    async def _settle(self, webhook: Webhook, again_in: float | None) -> None:
+        while True:
+            with contextlib.suppress(DiskFull):
+                return await self._service.writes.do(lambda jobs: jobs.settle_webhook(webhook.id, again_in))
+            await asyncio.sleep(1)
+
+    async def _try(self, webhook: Webhook) -> tuple[str | None, bool]:
+        """Returns why it was not delivered, and whether that is the end of it."""
+        import httpx
+
+        try:
+            body = await self._body(webhook)
+        except Problem as problem:
+            return problem.detail, True
+        if body is None:
+            return None, True
+        if self._client is None:
+            # Loading the certificates takes long enough to be felt on the loop.
+            context = await asyncio.to_thread(httpx.create_ssl_context)
+            limits = httpx.Limits(max_connections=None)
+            self._client = self._client or httpx.AsyncClient(verify=context, limits=limits, timeout=None)
+        headers = _headers(webhook.id, body, self._service.config.webhook_secret)
+        self._client.cookies.clear()  # What a receiver set for one caller's webhook is not for another's.
+        try:
+            async with (
+                asyncio.timeout(_PATIENCE),
+                self._client.stream("POST", webhook.url, content=body, headers=headers) as reply,
+            ):
+                if reply.is_success:
+                    return None, True
+                return f"it answered {reply.status_code}", reply.status_code == _GONE
+        except TimeoutError:
+            return f"it did not answer within {_PATIENCE:g} s", False
+        except (httpx.HTTPError, httpx.InvalidURL, OSError, ValueError) as error:
+            return f"{type(error).__name__}: {error}", False
+
+    async def _body(self, webhook: Webhook) -> bytes | None:
+        """None if there is nothing to tell any more. Raises Problem if the settings now forbid it."""
+        config = self._service.config
+        if webhook.job is None:
+            return webhook.body if webhook.url == config.notice_webhook else None
+        allowed_url(webhook.url, config)
+        job = next(iter(self._service.jobs.read([webhook.job])), None)
+        if job is None or job.finished_at is None:
+            return None
+        opening = msgspec.json.encode({"type": f"job.{job.status}", "timestamp": replies.timestamp(job.finished_at)})
+        return opening[:-1] + b"," + (await replies.body_of(job, replies.JSON_TYPE, config.root_path))[1:]
+
+
+def _headers(id: str, body: bytes, secret: str | None) -> dict[str, str]:
+    now = str(int(time.time()))
+    headers = {"content-type": "application/json", "webhook-id": id, "webhook-timestamp": now}
+    if secret is not None:
+        digest = hmac.digest(base64.b64decode(secret), f"{id}.{now}.".encode() + body, "sha256")
+        headers["webhook-signature"] = f"v1,{base64.b64encode(digest).decode()}"
+    return headers

@@ -1,0 +1,157 @@
+"""The transitions of `core.states` that split a record and gather its parts."""
+
+from collections.abc import Iterator
+from typing import TypeAlias
+
+from msgspec import Struct
+from msgspec.structs import astuple, replace
+
+from pipeline.core import trail
+from pipeline.core.records import Early, Output, Parts, Record
+from pipeline.core.states import Code, Failure, Mark, State
+from pipeline.core.values import Stored
+from pipeline.index.sqlite import moves, splits
+from pipeline.index.sqlite.database import Database, Transaction
+from pipeline.index.sqlite.splits import Split
+
+PARTS_A_TURN = 16
+"""An input's parts queue as if they had been submitted this many at a time, between the inputs that come after it."""
+
+_INSERT = """
+INSERT INTO records (id, job, stage, state, priority, turn, marks, parent, deadline, since, size, trail, file, value)
+VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)
+"""
+_SET = """
+UPDATE records SET state = ?, stage = ?, marks = ?, since = ?, size = ?, trail = ?, file = ?, value = ?,
+    alone = 0, attempts = 0, deaths = 0
+WHERE id = ?
+"""
+_IN_SPAN = "id >= ? AND id < ?"
+
+
+class Cell(Struct, frozen=True, gc=False):
+    size: int
+    file: str | None
+    value: bytes
+    is_done: bool = False
+
+
+Placed: TypeAlias = Cell | list["Placed"]
+
+
+def place(output: Output, cells: Iterator[tuple[int, str | None, bytes]]) -> Placed:
+    """The output with each value as the draft has it."""
+    if isinstance(output, Parts):
+        return [place(part, cells) for part in output.outputs]
+    return Cell(*next(cells), isinstance(output, Early))
+
+
+def stops_at(db: Database, passed: int) -> int:
+    """The next gather, or the end."""
+    return next((stage for stage in db.gathers if stage > passed), len(db.stages))
+
+
+def values_of(db: Database, record: Record) -> tuple[Stored, ...]:
+    sql = f"SELECT file, value FROM records WHERE {_IN_SPAN}"
+    return tuple(moves.stored(db, *row) for row in db.rows(sql, splits.read(db, record.id).span))
+
+
+def drop_parts(tx: Transaction, record: Record) -> None:
+    """For a record that has passed its gather."""
+    moves.delete_records(tx, [splits.read(tx.db, record.id).span])
+    tx.db.rows("DELETE FROM splits WHERE id = ?", (record.id,))
+
+
+def refuse(db: Database, record: Record, parts: list[Placed]) -> Failure | None:
+    made = splits.read(db, splits.read(db, record.parent).root).family if record.parent else 0
+    if made + _count(parts) <= db.config.limits.parts:
+        return None
+    message = f"the input was split into more than {db.config.limits.parts} parts; make fewer, or raise limits.parts"
+    return Failure(Code.BAD_OUTPUT, message)
+
+
+def split(tx: Transaction, record: Record, parts: list[Placed]) -> None:
+    moves.move_out(tx, [record])
+    [(turn,)] = tx.db.rows("SELECT turn FROM records WHERE id = ?", (record.id,))
+    _open(tx, record, turn, parts)
+
+
+def park(tx: Transaction, record: Record, output: Cell) -> bool:
+    """Holds a part for its siblings, unless it has further to go. Returns whether it did."""
+    own = splits.read(tx.db, record.parent)
+    if not output.is_done and record.stage + 1 < stops_at(tx.db, own.passed):
+        return False
+    moves.move_out(tx, [record])
+    marks = record.marks & Mark.LASTING | Mark.DONE * output.is_done
+    cell = output.size, record.trail, output.file, output.value
+    tx.db.rows(_SET, (State.PARKED, record.stage + 1, marks, tx.now, *cell, record.id))
+    tx.db.rows("UPDATE splits SET open = open - 1 WHERE id = ?", (own.id,))
+    if own.open == 1:
+        _close(tx, own, record)
+    return True
+
+
+def _count(parts: list[Placed]) -> int:
+    return len(parts) + sum(_count(part) for part in parts if isinstance(part, list))
+
+
+def _open(tx: Transaction, record: Record, turn: int, parts: list[Placed]) -> None:
+    db, now, stage, lasting = tx.db, tx.now, record.stage + 1, record.marks & Mark.LASTING
+    first, tx.ledger.next_part = tx.ledger.next_part, tx.ledger.next_part + len(parts)
+    db.rows(_SET, (State.SPLIT, stage, lasting | Mark.SPLIT, now, 0, record.trail, None, b"", record.id))
+    stops_here = stops_at(db, record.stage) == stage
+    rows, sizes, inner = [], [], []
+    for position, part in enumerate(parts):
+        id, own_turn = first + position, turn + position // PARTS_A_TURN
+        if isinstance(part, list):
+            inner.append((replace(record, id=id, parent=record.id), own_turn, part))
+            part, state = Cell(0, None, b""), State.SPLIT
+        elif part.is_done or stops_here:
+            state = State.PARKED
+        else:
+            state = State.OPEN
+            sizes.append(part.size)
+        where = record.job, stage, state, record.priority, own_turn, lasting | Mark.DONE * part.is_done, record.id
+        rows.append((id, *where, record.deadline, now, part.size, record.trail, part.file, part.value))
+    db.each(_INSERT, rows)
+    if sizes:
+        _arrive(tx, stage, record, len(sizes), sum(sizes))
+    root, path = splits.place_of(db, record)
+    own = Split(record.id, root, record.parent, first, len(parts), len(sizes) + len(inner), record.stage, 0, path)
+    db.rows("INSERT INTO splits VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", astuple(own))
+    db.rows("UPDATE splits SET family = family + ? WHERE id = ?", (len(parts), root))
+    for arguments in inner:
+        _open(tx, *arguments)
+    if not own.open:
+        _close(tx, own, record)
+
+
+def _close(tx: Transaction, own: Split, kin: Record) -> None:
+    """Reopens the record that was split. `kin` is any record of the same input."""
+    db, stage = tx.db, stops_at(tx.db, own.passed)
+    rows = db.rows(f"SELECT trail, sum(size) FROM records WHERE {_IN_SPAN} GROUP BY trail", own.span)
+    size, past = sum(row[1] for row in rows), trail.merged([row[0] for row in rows] or [kin.trail], stage)
+    marks = kin.marks & Mark.LASTING | Mark.GATHERED
+    if stage == len(db.stages):
+        stage, marks = stage - 1, marks | Mark.CLOSING
+    else:
+        _let_pass(tx, own.parent, stage, kin)
+    db.rows(_SET, (State.OPEN, stage, marks, tx.now, size, past, None, b"", own.id))
+    _arrive(tx, stage, kin, 1, size)
+
+
+def _let_pass(tx: Transaction, id: int, gather: int, kin: Record) -> None:
+    """A gather closes the innermost Many, so those around it close later, and their parts go through it one by one."""
+    while id and (outer := splits.read(tx.db, id)).passed < gather:
+        sizes = tx.db.rows(
+            f"UPDATE records SET state = 0, since = ? WHERE {_IN_SPAN} AND state = ? AND NOT marks & ? RETURNING size",
+            (tx.now, *outer.span, State.PARKED, Mark.DONE),
+        )
+        tx.db.rows("UPDATE splits SET passed = ?, open = open + ? WHERE id = ?", (gather, len(sizes), id))
+        _arrive(tx, gather, kin, len(sizes), sum(size for (size,) in sizes))
+        id = outer.parent
+
+
+def _arrive(tx: Transaction, stage: int, kin: Record, records: int, size: int) -> None:
+    tx.ledger.count(stage, kin.priority, records, size)
+    tx.rings.add(stage)

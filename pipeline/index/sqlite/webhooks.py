@@ -1,0 +1,43 @@
+"""The webhooks that are owed."""
+
+import os
+from urllib.parse import urlsplit
+
+from pipeline.core.webhooks import Webhook
+from pipeline.index.sqlite.database import Database, Reading, Transaction
+from pipeline.index.sqlite.ids import public_id
+
+_DUE = """
+SELECT w.id, url, tries, token, job, body FROM webhooks w LEFT JOIN jobs j ON j.id = job
+WHERE receiver = ? AND w.due <= ? ORDER BY w.due LIMIT ?
+"""
+
+
+class SqliteWebhooks:
+    def __init__(self, db: Database) -> None:
+        self._db = db
+
+    def announce(self, url: str, body: bytes) -> None:
+        with Transaction(self._db) as tx:
+            owe(tx, url, None, body)
+
+    def due_webhooks(self, most: int) -> list[Webhook]:
+        due, receiver = [], ""
+        with Reading(self._db) as db:
+            while receiver := db.rows("SELECT min(receiver) FROM webhooks WHERE receiver > ?", (receiver,))[0][0]:
+                for id, url, tries, token, job, body in db.rows(_DUE, (receiver, db.now(db.ledger()), most)):
+                    due.append(Webhook(id, url, receiver, tries, job and public_id(token, job), body))
+        return due
+
+    def settle_webhook(self, id: str, again_in: float | None) -> None:
+        with Transaction(self._db) as tx:
+            if again_in is not None:
+                tx.db.rows("UPDATE webhooks SET tries = tries + 1, due = ? WHERE id = ?", (tx.now + again_in, id))
+                return
+            tx.db.rows("UPDATE jobs SET phase = 2 WHERE id = (SELECT job FROM webhooks WHERE id = ?)", (id,))
+            tx.db.rows("DELETE FROM webhooks WHERE id = ?", (id,))
+
+
+def owe(tx: Transaction, url: str, job: int | None, body: bytes | None = None) -> None:
+    row = f"msg_{os.urandom(16).hex()}", url, urlsplit(url).netloc.rpartition("@")[2], tx.now, job, body
+    tx.db.rows("INSERT INTO webhooks (id, url, receiver, due, job, body) VALUES (?, ?, ?, ?, ?, ?)", row)

@@ -1,0 +1,31 @@
+"""A batcher for each of a stage's functions, since their costs have nothing in common."""
+
+from pipeline.core.backlog import Backlog, Choice, Offer
+from pipeline.core.config import StageConfig
+from pipeline.stage.batching.batcher import Batcher, Profile
+
+
+class Batchers:
+    """Only `predictor` is measured on the example, and remembered over a restart."""
+
+    def __init__(self, config: StageConfig, sequence: int, profile: Profile | None) -> None:
+        self.usual = Batcher(config, sequence, profile)
+        self._config = config
+        self._sequence = sequence
+        self._all = {"": self.usual}
+
+    def of(self, function: str) -> Batcher:
+        if function not in self._all:
+            self._all[function] = Batcher(self._config, self._sequence)
+        return self._all[function]
+
+    @property
+    def window(self) -> int:
+        return max([batcher.window for batcher in self._all.values()])
+
+    @property
+    def offer(self) -> Offer | None:
+        return self.usual.offer
+
+    def choose(self, backlog: Backlog, now: float) -> Choice:
+        return self.of(backlog.function).choose(backlog, now)

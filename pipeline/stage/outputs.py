@@ -1,0 +1,103 @@
+"""What becomes of a value that a predictor gives in an input's place."""
+
+from itertools import islice
+
+from pipeline.core.authoring import Done, Many
+from pipeline.core.records import Early, Output, Parts, Record
+from pipeline.core.states import Code, Failure
+from pipeline.core.values import decode_portable
+from pipeline.index.contract import DiskFull
+from pipeline.stage import encoding
+from pipeline.stage.faults import failure_of
+from pipeline.stage.shelf import Shelf
+
+_DEEPEST_MANY = 32
+_SPECIAL = (Done, Many, BaseException)
+
+
+class _Failed(Exception):
+    def __init__(self, failure: Failure) -> None:
+        self.failure = failure
+
+
+class Encoder:
+    """Its methods raise nothing but DiskFull."""
+
+    def __init__(self, stage: str, shelf: Shelf, *, is_last: bool, most_parts: int) -> None:
+        self._stage = stage
+        self._shelf = shelf
+        self._is_last = is_last
+        self._most_parts = most_parts
+        self._parts = 0
+
+    def outcome(self, output: object, record: Record, position: int) -> Output | Failure:
+        self._parts = 0
+        try:
+            encoded = self._encode(output, is_part=bool(record.parent), depth=0)
+        except Exception as error:
+            return self._failure(error, "returned", output)
+        if self._shelf.fresh:
+            self._shelf.assign(position)
+        return encoded
+
+    def chunk(self, value: object, record: Record, position: int) -> tuple[bytes, object] | Failure:
+        """The chunk for its reader, and a copy for the list that is the input's output."""
+        shelf = self._shelf
+        try:
+            data = encoding.for_caller(value, shelf)
+            data = data if isinstance(data, bytes) else b"".join(data)
+            if shelf.fresh:
+                shelf.assign(position)
+            if type(value) in encoding.PLAIN:
+                return data, value
+            if self._is_last and not record.parent:
+                return data, decode_portable(data)
+            copy = encoding.decode(encoding.for_next_stage(value, shelf), shelf)
+        except Exception as error:
+            return self._failure(error, "yielded", value)
+        shelf.fresh.clear()
+        return data, copy
+
+    def _encode(self, output: object, *, is_part: bool, depth: int) -> Output:
+        if isinstance(output, _SPECIAL):
+            if isinstance(output, Many) and not self._is_last:
+                return Parts([self._encode(v, is_part=True, depth=depth + 1) for v in self._values(output, depth)])
+            value = self._unwrapped(output, depth)
+            encoded = (
+                encoding.for_next_stage(value, self._shelf) if is_part else encoding.for_caller(value, self._shelf)
+            )
+            return encoded if self._is_last else Early(encoded)
+        if self._is_last and not is_part:
+            return encoding.for_caller(output, self._shelf)
+        return encoding.for_next_stage(output, self._shelf)
+
+    def _unwrapped(self, output: object, depth: int) -> object:
+        """With no stage to come, parts are just a list."""
+        if isinstance(output, BaseException):
+            raise _Failed(failure_of(Code.PREDICTOR_ERROR, output))
+        if isinstance(output, Many):
+            return [self._unwrapped(value, depth + 1) for value in self._values(output, depth)]
+        return self._unwrapped(output.value, depth) if isinstance(output, Done) else output
+
+    def _values(self, many: Many, depth: int) -> list[object]:
+        try:
+            values = list(islice(many.values, self._most_parts - self._parts + 1))
+        except Exception as error:
+            raise _Failed(failure_of(Code.PREDICTOR_ERROR, error)) from None
+        self._parts += len(values)
+        if self._parts > self._most_parts:
+            message = f"split the input into more than {self._most_parts} parts; make fewer, or raise limits.parts"
+        elif depth >= _DEEPEST_MANY:
+            message = f"returned Many within Many more than {_DEEPEST_MANY} levels deep"
+        else:
+            return values
+        raise _Failed(Failure(Code.BAD_OUTPUT, f"{self._stage}.py {message}"))
+
+    def _failure(self, error: Exception, verb: str, value: object) -> Failure:
+        self._shelf.fresh.clear()
+        if isinstance(error, DiskFull):
+            raise error
+        if isinstance(error, _Failed):
+            return error.failure
+        opening = f"{self._stage}.py {verb} a value of type {type(value).__name__} that cannot be passed on: "
+        return failure_of(Code.BAD_OUTPUT, error, opening)

@@ -1,0 +1,94 @@
+"""A worker's files: copies of those that a predictor returns, and copies for it of those that it is given."""
+
+import contextlib
+import errno
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+from pipeline.core.files import File, base_name
+from pipeline.index.contract import DiskFull, Files
+
+_LARGEST_COPY = 64_000_000
+"""A larger file is lent as a read-only link."""
+
+
+class Shelf:
+    def __init__(self, files: Files) -> None:
+        self.fresh: list[File] = []
+        """Drafts that `assign` has yet to give to a record."""
+        self.assigned: dict[int, list[File]] = {}
+        """Drafts that are to be committed, by position in the batch."""
+        self._files = files
+        self._drafts: list[str] = []
+        self._lent = 0
+
+    @contextlib.contextmanager
+    def new_file(self, name: str, size: int) -> Iterator[tuple[File, Path]]:
+        """Raises DiskFull."""
+        self._files.require_room(size, for_new_job=False)
+        with _room_needed():
+            key, path = self._files.create()
+            self._drafts.append(key)
+            file = File(key, base_name(name))
+            yield file, path
+        self.fresh.append(file)
+
+    def keep(self, source: Path) -> tuple[File, int]:
+        """Returns the copy and its size."""
+        size = source.stat().st_size
+        with self.new_file(source.name, size) as (file, path):
+            shutil.copyfile(source, path)
+        return file, size
+
+    def lend(self, file: File) -> Path:
+        """Each call gets its own copy, so a predictor that changes or removes it spoils nothing."""
+        source = self._files.path(file.key)
+        self._lent += 1
+        with _room_needed():
+            path = self._files.scratch() / os.urandom(6).hex() / _spellable(file.name)
+            path.parent.mkdir(0o700, parents=True)
+            if source.stat().st_size > _LARGEST_COPY:
+                with contextlib.suppress(OSError):  # Some file systems have no links.
+                    os.link(source, path)
+                    path.chmod(0o400)
+                    return path
+            return Path(shutil.copyfile(source, path))
+
+    def assign(self, position: int) -> None:
+        self.assigned.setdefault(position, []).extend(self.fresh)
+        self.fresh = []
+
+    @contextlib.contextmanager
+    def aside(self) -> Iterator[None]:
+        """For a call on the example in the middle of a batch: its files belong to none of the records."""
+        assigned, self.assigned = self.assigned, {}
+        try:
+            yield
+        finally:
+            self.assigned = assigned
+
+    def clear(self) -> None:
+        """Removes whatever was lent, or was not committed."""
+        if self._drafts:
+            self._files.discard(self._drafts)
+            self._drafts, self.fresh, self.assigned = [], [], {}
+        if self._lent:
+            shutil.rmtree(self._files.scratch(), ignore_errors=True)
+            self._lent = 0
+
+
+@contextlib.contextmanager
+def _room_needed() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise DiskFull("the state folder's disk is full") from None
+        raise
+
+
+def _spellable(name: str) -> str:
+    """The name's UTF-8, whatever the locale."""
+    return os.fsdecode(name.encode())

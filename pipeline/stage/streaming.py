@@ -1,0 +1,109 @@
+"""One call of a generator: each yield is checked, and sent on as a chunk or as an input's end."""
+
+import contextlib
+import operator
+from collections.abc import AsyncGenerator, Generator, Sequence
+from typing import Any
+
+from pipeline.core.authoring import NO_VALUE, End
+from pipeline.core.records import Outcome, Record
+from pipeline.core.states import Code, Failure
+from pipeline.index.contract import DiskFull
+from pipeline.stage.encoding import snapshot_of
+from pipeline.stage.outlet import Outlet
+from pipeline.stage.outputs import Encoder
+
+
+class Stream:
+    """Indexes are the generator's, into its inputs. `group` has their positions in the batch."""
+
+    def __init__(
+        self, stage: str, records: Sequence[Record], group: Sequence[int], encoder: Encoder, outlet: Outlet | None
+    ) -> None:
+        self.outputs: list[Any] = [[] for _ in group]
+        self.ended: dict[int, Outcome] = {}
+        self.fault: Failure | DiskFull | None = None
+        """Why it was stopped, other than that nobody wants the rest."""
+        self._stage = stage
+        self._records = records
+        self._group = group
+        self._encoder = encoder
+        self._outlet = outlet
+        self._live = set(group)
+
+    def run(self, generator: Generator[object, Any, object]) -> None:
+        with self._call(), contextlib.closing(generator):
+            for item in generator:
+                if not self._take(item):
+                    break
+
+    async def run_async(self, generator: AsyncGenerator[object, Any]) -> None:
+        with self._call():
+            async with contextlib.aclosing(generator):
+                async for item in generator:
+                    if not self._take(item):
+                        break
+
+    @contextlib.contextmanager
+    def _call(self) -> Generator[None, None, None]:
+        if self._outlet:
+            self._outlet.begin_call(self._group)
+        try:
+            yield
+        finally:
+            if self._outlet:
+                self._outlet.end_call()
+
+    def _take(self, item: Any) -> bool:
+        """Returns whether to go on."""
+        try:
+            index, value = item if isinstance(item, tuple | list) else ()
+            position = self._group[index := operator.index(index)]
+        except (ValueError, TypeError, IndexError):
+            index = -1
+        if index < 0:
+            message = (
+                f"{self._stage}.py yielded {_described(item)}; yield `(i, chunk)`, where `i` is the position of one of "
+                f"its inputs, here from 0 to {len(self._group) - 1}."
+            )
+            self.fault = Failure(Code.BAD_OUTPUT, message)
+            return False
+        if outlet := self._outlet:
+            outlet.pause(position)
+        if index not in self.ended:
+            try:
+                self._pass_on(index, position, value)
+            except DiskFull as error:
+                self.fault = error
+        if not outlet:
+            return self.fault is None
+        outlet.resume()
+        # When every input has ended, the generator is left to finish in its own way.
+        return self.fault is None and not (self._live and self._live <= outlet.closed)
+
+    def _pass_on(self, index: int, position: int, value: object) -> None:
+        record = self._records[index]
+        if isinstance(value, End | BaseException):
+            output = value.value if isinstance(value, End) else value
+            self.outputs[index] = self.outputs[index] if output is NO_VALUE else output
+            outcome = self._encoder.outcome(self.outputs[index], record, position)
+        elif isinstance(chunk := self._encoder.chunk(value, record, position), Failure):
+            outcome = chunk
+        else:
+            self.outputs[index].append(chunk[1])
+            if self._outlet:
+                self._outlet.send(position, chunk[0])
+            return
+        if isinstance(outcome, Failure) and outcome.code is Code.OUT_OF_MEMORY:
+            self.fault = outcome
+            return
+        self.ended[index] = snapshot_of(outcome)
+        self._live.remove(position)
+        if self._outlet:
+            self._outlet.end(position, self.ended[index])
+
+
+def _described(item: Any) -> str:
+    if not isinstance(item, tuple | list) or len(item) != 2:
+        return f"a value of type {type(item).__name__} that is no pair"
+    return f"the index {item[0]}" if isinstance(item[0], int) else f"an index of type {type(item[0]).__name__}"

@@ -1,0 +1,29 @@
+import contextlib
+import io
+import os
+
+from pipeline.core.link import Drained, Pulse
+from pipeline.supervisor.child import Child
+from pipeline.supervisor.diagnosis import Diagnosis
+from pipeline.supervisor.log import Log
+from pipeline.supervisor.notices import BURST, SECONDS_EACH, Notices
+
+
+def test_a_noisy_source_is_limited_says_what_was_dropped_and_silences_no_other():
+    stream, sent = io.StringIO(), []
+    notices = Notices(Log(stream, []), sent.append)
+    for _ in range(BURST + 5):
+        notices.give("noisy", "again", now=0.0)
+    notices.give("quiet", "once", now=0.0)
+    notices.give("noisy", "later", now=SECONDS_EACH)
+    texts = [line.partition("notice: ")[2] for line in stream.getvalue().splitlines()]
+    assert texts == ["again"] * BURST + ["once", "later (and 5 notices were dropped)"]
+    assert len(sent) == len(texts)
+
+
+def test_a_load_of_over_a_minute_is_told_once_but_waiting_for_another_stage_is_not():
+    with contextlib.closing(Child("this", Drained(), os.environ)) as child:
+        loading, began = Diagnosis(child, timeout=1), child.started_at
+        assert [bool(loading.slow_load(began + seconds)) for seconds in (59, 61, 62)] == [False, True, False]
+        child.pulse.cells[Pulse.LOADED] = began + 1
+        assert Diagnosis(child, timeout=1).slow_load(began + 61) is None

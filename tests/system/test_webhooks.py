@@ -1,0 +1,168 @@
+import base64
+import contextlib
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+from standardwebhooks import Webhook
+
+from pipeline.http.webhooks import AT_ONCE
+from tests.http.wire import FIRST, refusal
+from tests.served import PATIENCE, until
+
+SECRET = "whsec_" + base64.b64encode(bytes(range(32))).decode()
+CONFIG = {"webhook_hosts": ["127.0.0.1", "localhost:1"], "webhook_secret": SECRET}
+
+
+class Receiver(ThreadingHTTPServer):
+    """Answers with `status`, once `is_awake` is set."""
+
+    request_queue_size = 128
+
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}/hook"
+        self.calls, self.status, self.is_awake = [], 204, threading.Event()
+        self.is_awake.set()
+
+    def await_calls(self, count):
+        """Each call's id and payload, as the published library verifies them."""
+        until(lambda: len(self.calls) >= count, f"{count} calls")
+        return [(headers["webhook-id"], Webhook(SECRET).verify(body, headers)) for _, headers, body in self.calls]
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_POST(self):
+        status, body = self.server.status, self.rfile.read(int(self.headers["content-length"]))
+        self.server.calls.append((self.path, dict(self.headers), body))
+        self.server.is_awake.wait(PATIENCE)
+        with contextlib.suppress(OSError):
+            self.send_response(status)
+            self.send_header("Location", "/elsewhere")
+            self.end_headers()
+
+    def log_message(self, *arguments):
+        pass
+
+
+@pytest.fixture
+def receive():
+    started = []
+
+    def receive():
+        started.append(receiver := Receiver())
+        threading.Thread(target=receiver.serve_forever, args=(0.02,)).start()
+        return receiver
+
+    yield receive
+    for receiver in started:
+        receiver.is_awake.set()
+        receiver.shutdown()
+        receiver.server_close()
+
+
+@pytest.fixture(scope="module")
+def server(serve_for_module):
+    return serve_for_module(FIRST, config=CONFIG)
+
+
+@pytest.mark.parametrize("inputs", [["é"], []])
+def test_the_job_is_posted_signed(server, receive, inputs):
+    receiver = receive()
+    id = server.submit(inputs, webhook=receiver.url)
+    [(_, payload)] = receiver.await_calls(1)
+    job = server.job(id)
+    assert payload == {"type": "job.succeeded", "timestamp": job["finished_at"]} | job
+
+
+def test_a_retried_job_ends_with_a_new_webhook(server, receive):
+    receiver = receive()
+    id = server.submit([{"fail": "no"}], webhook=receiver.url)
+    receiver.await_calls(1)
+    server.release("mended")
+    server.http.post(f"/jobs/{id}/retry")
+    (first, failed), (second, succeeded) = receiver.await_calls(2)
+    assert (failed["type"], succeeded["type"]) == ("job.failed", "job.succeeded")
+    assert first != second
+
+
+def test_a_redirect_is_a_failure_and_is_not_followed(server, receive):
+    receiver = receive()
+    receiver.status = 307
+    id = server.submit(["a"], webhook=receiver.url)
+    first, second, *_ = receiver.await_calls(2)
+    server.http.delete(f"/jobs/{id}")
+    assert first == second
+    assert {path for path, _, _ in receiver.calls} == {"/hook"}
+
+
+def test_a_receiver_that_is_gone_is_given_up_with_a_notice(server, receive):
+    receiver = receive()
+    receiver.status = 410
+    server.wait_for_log(f"notice: gave up the webhook of job {server.submit(['a'], webhook=receiver.url)}")
+
+
+def test_a_receiver_that_never_answers_delays_nobody(server, receive):
+    dead, live = receive(), receive()
+    dead.is_awake.clear()
+    for _ in range(2 * AT_ONCE):
+        assert server.predict(["a"], webhook=dead.url)["status"] == "succeeded"
+    server.submit(["b"], webhook=live.url)
+    live.await_calls(1)
+    assert len(dead.await_calls(AT_ONCE)) == AT_ONCE
+    dead.is_awake.set()
+    assert len(dict(dead.await_calls(2 * AT_ONCE))) == 2 * AT_ONCE
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        "http://other.invalid/",
+        "http://localhost:2/",
+        "http://127.0.0.1.other.invalid/",
+        "http://127.0.0.1@other.invalid/",
+        "http://other.invalid#@127.0.0.1/",
+        "ftp://127.0.0.1/",
+        "127.0.0.1/hook",
+        "http://127.0.0.1:99999/",
+        "http://[/",
+        "http://127.0.0.1:1/\r\nX: y",
+    ],
+)
+def test_only_listed_hosts_can_be_named(server, url):
+    assert "`webhook`" in refusal(server.http.post("/jobs", json={"inputs": [], "webhook": url}), 422)
+
+
+def test_a_webhook_outlives_a_kill_and_keeps_its_job_until_it_is_delivered(serve, receive):
+    receiver = receive()
+    receiver.status = 503
+    server = serve(FIRST, config=CONFIG | {"keep_results": "1ms"})
+    id = server.submit(["a"], webhook=receiver.url)
+    receiver.await_calls(2)
+    server.kill()
+    failed, receiver.status = len(receiver.calls), 200
+    server = serve()
+    calls = receiver.await_calls(failed + 1)
+    assert calls[-1] == calls[0]
+    until(lambda: server.http.get(f"/jobs/{id}").status_code == 404, "the job to be swept")
+
+
+def test_notices_go_to_the_log_and_the_webhook_and_are_limited(serve, receive):
+    receiver = receive()
+    source = """
+        import pipeline
+        pipeline.notice("loading\\nweights")
+        def predictor(inputs):
+            for n in range(1000):
+                pipeline.notice(f"number {n}")
+            return inputs
+    """
+    server = serve(source, config={"notice_webhook": receiver.url, "webhook_secret": SECRET})
+    [(_, payload)] = receiver.await_calls(1)
+    assert (payload["type"], payload["source"], payload["text"]) == ("notice", "predictor_1", "loading\nweights")
+    server.predict(["a"])
+    assert "number 0" in [payload["text"] for _, payload in receiver.await_calls(10)]
+    server.stop()
+    assert "predictor_1 | notice: number 0\n" in server.log
+    assert server.log.count("notice: ") < 25
+    assert SECRET[6:] not in server.log
