@@ -66,7 +66,8 @@ class Client:
         return reply
 
     async def _connection(self) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
-        while self._idle:
+        # Only the newest is looked at. Closing all the stale ones at once would stall both sides for tens of ms.
+        if self._idle:
             reader, writer, since = self._idle.pop()
             if time.monotonic() - since < STALE_SECONDS and not reader.at_eof():
                 return reader, writer

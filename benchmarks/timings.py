@@ -58,6 +58,7 @@ def open_loop(server: Server, workload: Workload, schedule: Sequence[float]) -> 
     async def send_all() -> list[_Answer]:
         with Client(server) as client:
             await client.connect(sum(offset < BURST_PERIOD for offset in schedule))
+            await client.predict(jobs[0][0])  # On the last connection, so the server has accepted them all.
             start = time.perf_counter()
             calls = []
             for offset, job in zip(schedule, itertools.cycle(jobs)):

@@ -15,7 +15,10 @@ from pipeline.index.contract import Busy, Jobs
 _LONGEST_RETRY_AFTER = 60
 _SMALL_BYTES = 256_000
 _SMALL_INPUTS = 500
-_TRIES = 8
+_ENOUGH = 32
+"""A group of this many goes ahead, so that the stages work on it while the next is being read."""
+_QUICK_TRIES = 4
+_TRIES = 30
 _TURNS = 4
 
 _Group: TypeAlias = Sequence[tuple[NewJob, Waiter]]
@@ -29,6 +32,7 @@ class Desk:
         self._watcher = watcher
         self._limits = config.limits
         self._pending: list[tuple[NewJob, Waiter]] = []
+        self._is_gathering = False
         self._aside: set[asyncio.Task[None]] = set()
         self._group_aside: asyncio.Task[None] | None = None
 
@@ -43,8 +47,11 @@ class Desk:
             self._commit_aside([(job, waiter)])
             return
         self._pending.append((job, waiter))
-        if len(self._pending) == 1:
+        if not self._is_gathering:
+            self._is_gathering = True
             self._watcher.loop.call_soon(self._gather, 0, 0)
+        elif len(self._pending) % _ENOUGH == 0 and not self._syncs:
+            self._commit_here()
 
     def _gather(self, seen: int, turns: int) -> None:
         """While each turn brings more, the callers are still sending, and one more group would cost every stage."""
@@ -58,23 +65,28 @@ class Desk:
 
         Until the group can be committed, the loop goes on reading requests, and they join it.
         """
-        group, loop = self._pending, self._watcher.loop
-        if self._syncs or tries > _TRIES:
-            if self._group_aside is None or self._group_aside.done():
-                self._group_aside, self._pending = self._commit_aside(group), []
-            else:
+        if self._pending and (self._syncs or tries > _TRIES):
+            if self._group_aside is not None and not self._group_aside.done():
                 self._group_aside.add_done_callback(lambda _: self._commit(1))
+                return
+            self._group_aside, self._pending = self._commit_aside(self._pending), []
+        elif self._pending and not self._commit_here():
+            self._watcher.loop.call_later(0.001 if tries > _QUICK_TRIES else 0, self._commit, tries + 1)
             return
+        self._is_gathering = False
+
+    def _commit_here(self) -> bool:
+        group = self._pending
         try:
             admissions = self._jobs.submit([job for job, _ in group])
         except Busy:
-            loop.call_later(0.001 if tries > _TRIES // 2 else 0, self._commit, tries + 1)
-            return
+            return False
         except Exception as error:
             _refuse(group, error)
         else:
             self._hand_over(group, admissions, may_have_ended=any(job.key for job, _ in group))
         self._pending = []
+        return True
 
     def _commit_aside(self, group: _Group) -> asyncio.Task[None]:
         async def commit() -> None:

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import gc
 import socket
+import sys
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -39,6 +40,8 @@ async def serve(brief: HttpBrief, link: Link, open_index: Callable[[bool], Jobs]
     # A request leaves few cycles, and at the usual threshold the collector would look at every waiting caller often.
     gc.freeze()
     gc.set_threshold(20_000)
+    # A thread that writes to the index waits this long after each statement, with the index locked.
+    sys.setswitchinterval(0.0003)
     sender = Sender(service, link)
     sending = asyncio.create_task(sender.run())
     await _Server(config, service, link, sender).serve([socket.socket(fileno=brief.listener)])
