@@ -3,7 +3,7 @@
 import argparse
 import sys
 
-from benchmarks import arrivals, compare, footprint, growth, housework, polling
+from benchmarks import arrivals, compare, features, footprint, growth, housework, polling
 from benchmarks.report import progress
 from benchmarks.servers import ServerError
 
@@ -14,6 +14,7 @@ SECTIONS = {
     "polling": polling.main,
     "growth": growth.main,
     "housework": housework.main,
+    "features": features.main,
 }
 
 

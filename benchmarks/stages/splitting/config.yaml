@@ -1,0 +1,2 @@
+stages:
+  predictor_3: {gather: true}

@@ -1,0 +1,2 @@
+def predictor(inputs):
+    return list(map(sum, inputs))

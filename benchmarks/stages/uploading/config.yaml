@@ -1,0 +1,1 @@
+limits: {body: 2GB}
