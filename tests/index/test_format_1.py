@@ -14,8 +14,8 @@ FIRST = """
         return [(text, "fresh") for text in inputs]
 """
 SECOND = """
-    def predictor(inputs):
-        return [f"{text} {origin}" for text, origin in inputs]
+    def predictor(inputs, params):
+        return [" ".join(v) if type(v) is tuple else v.read_text() + own["end"] for v, own in zip(inputs, params)]
 """
 JOBS = {
     "empty": ("succeeded", [], []),
@@ -24,6 +24,8 @@ JOBS = {
     "failed": ("failed", ["D", None], [(1, "predictor_2", "predictor_error")]),
     "timed_out": ("timed_out", [None], [(0, "predictor_1", "queue_timeout")]),
     "cancelled": ("cancelled", [None], [(0, "predictor_1", "cancelled")]),
+    "uploaded": ("cancelled", [None], [(0, "predictor_2", "cancelled")]),
+    "split": ("succeeded", [["P", "q stored", "r"]], []),
     "later": ("succeeded", ["h stored", "i" * 17_000 + " stored"], []),
     "held": ("succeeded", ["j fresh", "k fresh"], []),
     "queued": ("succeeded", ["l fresh", "m fresh"], []),
@@ -46,11 +48,16 @@ def test_every_job_of_format_1_is_whole_and_ends_rightly(serve, tmp_path):
         ("predictor_1", 0.5),
         ("predictor_2", 0.5),
     ]
-    assert served.metric("pipeline_jobs_total", status="succeeded") == 6
+    assert served.metric("pipeline_jobs_total", status="succeeded") == 7
 
     again = served.http.post("/jobs", json={"inputs": ["c"]}, headers={"Idempotency-Key": "order-1"})
     assert again.json()["id"] == ids["keyed"]
     for name, outputs in {"failed": ["D", "e stored"], "timed_out": ["f fresh"], "cancelled": ["g fresh"]}.items():
         served.http.post(f"/jobs/{ids[name]}/retry").raise_for_status()
         assert summary(served.result(ids[name])) == ("succeeded", outputs, [])
+    served.wait_for_log(f"gave up the webhook of job {ids['uploaded']}")  # Its host is not among this server's.
+    served.http.post(f"/jobs/{ids['uploaded']}/retry").raise_for_status()
+    with served.events(ids["uploaded"]) as events:
+        (_, chunk, _), (reset, _, _), (_, job, _) = events
+    assert (chunk["data"], reset, job["outputs"], job["names"]) == ("chunk", "reset", ["n!"], ["../n.txt"])
     assert served.predict(["n"])["outputs"] == ["n fresh"]

@@ -10,6 +10,8 @@ from pathlib import Path
 
 import msgspec
 
+from pipeline.core.jobs import Options
+from pipeline.core.records import Chunk, Early, Parts, Report
 from pipeline.core.states import Code, Failure
 from pipeline.core.values import JSON, tagged
 from pipeline.http.body.submission import Submission, fingerprint
@@ -51,6 +53,18 @@ def write(rig):
     rig.index.expire()
     submit("cancelled", "g")
     rig.index.cancel(ids["cancelled"])
+    with shelf.new_file("n.txt", 1) as (file, path):
+        path.write_text("n")
+    options = Options(b'J{"end": "!"}', names=["../n.txt"], files=[file], webhook="http://127.0.0.1:1/owed")
+    ids["uploaded"] = rig.submit(file.as_input(), options=options)
+    rig.run(0, file.as_input())
+    worker, batch = rig.hold(1)
+    rig.index.emit(worker, batch, [Chunk(0, for_caller("chunk"))], Report([None], 0.5))
+    rig.retire(worker)
+    rig.index.cancel(ids["uploaded"])
+    submit("split", "o")
+    rig.run(0, Parts([*between("p", "q"), Early(for_next_stage("r"))]))
+    rig.run(1, for_next_stage("P"), most=1)
     submit("later", "h", "i")
     rig.run(0, *between("h", "i" * 17_000))
     submit("held", "j", "k")
