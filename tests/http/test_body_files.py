@@ -4,6 +4,7 @@ import asyncio
 import base64
 import json
 import random
+import time
 
 import pytest
 
@@ -99,3 +100,24 @@ def test_a_damaged_body_is_read_or_refused_and_leaves_nothing(tmp_path, body, he
             refused += 1
         assert list(tmp_path.iterdir()) == []
     assert 100 < refused < 400
+
+
+def test_a_parts_header_takes_time_in_proportion_to_its_length(tmp_path):
+    part = b'--B\r\nContent-Disposition: form-data; a="%b"; name="inputs"\r\n\r\nx\r\n' % (b";" * 4000)
+    began = time.process_time()
+    assert len(read(tmp_path, part * 300 + b"--B--\r\n", 65_536, FORM)[1].inputs) == 300
+    assert time.process_time() - began < 0.5
+
+
+@pytest.mark.parametrize(
+    ("spelt", "name"),
+    [
+        (rb'filename="a \"b\"; c"', 'a "b"; c'),
+        (b"FileName = a.png ; size=1", "a.png"),
+        (b"filename*0=a; filename*1*=%20b", "a b"),
+        (b"filename*=none''a", "a"),
+    ],
+)
+def test_a_file_name_can_be_spelt_in_the_ways_of_mime(tmp_path, spelt, name):
+    body = b"--B\r\nContent-Disposition: form-data; name=inputs; %b\r\n\r\nx\r\n--B--\r\n" % spelt
+    assert read(tmp_path, body, 100, FORM)[0] == [(name, b"x")]

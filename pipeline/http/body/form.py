@@ -1,7 +1,7 @@
 """A `multipart/form-data` body: its parts named `inputs` are the inputs, and the others are the request's fields."""
 
-from email.message import Message
-from email.utils import collapse_rfc2231_value
+import re
+from email.utils import collapse_rfc2231_value, decode_params, unquote
 
 import msgspec
 from msgspec import Raw
@@ -21,6 +21,8 @@ _MOST_TEXT = 1024 * 1024
 """In all the parts that are no files."""
 _LONGEST_HEADERS = 16_384
 _IN_JSON = ("params", "priority", "queue_timeout")
+# `email.message` would take quadratic time over a quoted value that is full of semicolons.
+_PARAMETER = re.compile(r';\s*+([^\s=;]++)\s*+=\s*+("(?:[^"\\]++|\\.)*+"|[^;]*)')
 
 
 class Form:
@@ -142,11 +144,10 @@ def _disposition(headers: bytes) -> tuple[str, str | None]:
         text = line.decode()
     except UnicodeDecodeError:
         text = line.decode("cp1252", "replace")  # Old clients on Windows.
-    message = Message()
-    message["header"] = text.partition(":")[2].replace("\n", " ").replace("\r", " ")
+    pairs = [(key.lower(), value.strip()) for key, value in _PARAMETER.findall(f";{text.partition(':')[2]}")]
     try:
         # Where `filename*` is there too, it comes last, and it is the exact one.
-        given = {key: _plain(value) for key, value in message.get_params([], "header")}
+        given = {key: _plain(value) for key, value in decode_params([("", ""), *pairs])}
     except (ValueError, TypeError):
         given = {}
     if "name" not in given:
@@ -155,5 +156,5 @@ def _disposition(headers: bytes) -> tuple[str, str | None]:
 
 
 def _plain(value: str | tuple[str | None, str | None, str]) -> str:
-    text = value if isinstance(value, str) else collapse_rfc2231_value(value)
+    text = unquote(value) if isinstance(value, str) else collapse_rfc2231_value((*value[:2], unquote(value[2])))
     return text.encode(errors="replace").decode()
