@@ -84,7 +84,7 @@ class Queue(Protocol):
     def emit(self, worker: Worker, batch: Batch, chunks: Sequence[Chunk], report: Report) -> Collection[int]:
         """Commits chunks, and then the outcomes that are not None, while the batch runs on. Fenced like `finish`.
 
-        Returns the ids of the records that the claim still holds.
+        Returns the ids of the records that the claim still holds, and of those whose outcomes it has just kept.
         """
 
     def wait(self, worker: Worker, seconds: float) -> Batch | None:

@@ -24,17 +24,18 @@ from pipeline.stage.streaming import Stream
 _PAUSE_WHEN_FULL = 1.0
 
 OutletMaker: TypeAlias = Callable[[], Outlet]
-"""Gives the batch's outlet, which is made only if a generator needs it."""
+"""Gives the batch's outlet, which is made only for a generator or a batch that is split."""
 
 
 class Call(Struct, frozen=True):
-    """Either each input has its outcome, or the call as a whole has a fault."""
+    """Either each input has its outcome, or the call as a whole has a fault or has found the disk full."""
 
     seconds: float
     outcomes: Sequence[Outcome] = ()
     fault: Failure | None = None
     ended: Mapping[int, Outcome] = {}
-    """With a fault: by index in the call, the inputs that a generator had ended before it."""
+    """Without outcomes: by index in the call, the inputs that a generator had ended before it stopped."""
+    no_room: str = ""
     values: tuple[list[Any], Sequence[object]] | None = None
     """The inputs and the outputs themselves, if the stage has a `finalize`."""
 
@@ -46,21 +47,25 @@ class Caller:
         self._shelf = shelf
         self._pulse = pulse
         self._gathers = gathers
+        self._paused_in: int | None = None
 
     def call(self, batch: Batch, group: Sequence[int], batch_size: int, outlet: OutletMaker | None) -> Call:
         """Runs the records at those positions. Without `outlet`, chunks go nowhere."""
         # Decoding and encoding can run the user's code too, so they are under its timeout and its blame.
         self._pulse.begin_call(len(group))
-        cpu, no_room = time.process_time(), None
+        cpu, level = time.process_time(), self._shelf.level
         try:
             call = self._call(batch, group, batch_size, outlet)
         except DiskFull as error:
-            call, no_room = Call(0.0, [None] * len(group)), str(error)
+            call = Call(0.0, no_room=str(error))
+        if not call.outcomes:
+            self._shelf.withdraw(level, (position for index, position in enumerate(group) if index not in call.ended))
         if call.fault is not None and call.fault.code is Code.OUT_OF_MEMORY:
             release_memory()
         self._pulse.end_call(time.process_time() - cpu)
-        if no_room:
-            print(f"a call will be made again, when there is room for its files: {no_room}", file=sys.stderr)
+        if call.no_room and len(group) == 1 and batch.number != self._paused_in:
+            self._paused_in = batch.number
+            print(f"a call will be made again, when there is room for its files: {call.no_room}", file=sys.stderr)
             time.sleep(_PAUSE_WHEN_FULL)
         return call
 
@@ -77,7 +82,11 @@ class Caller:
 
     def _call(self, batch: Batch, group: Sequence[int], batch_size: int, outlet: OutletMaker | None) -> Call:
         model, shelf, stream = self._model, self._shelf, None
-        records = batch.records if len(group) == len(batch.records) else [batch.records[at] for at in group]
+        records = batch.records
+        if len(group) < len(records):
+            records = [records[at] for at in group]
+            if outlet:  # This time the predictor may return a list, or raise before it yields.
+                outlet().void(group)
         try:
             inputs = [encoding.decode(record.value, shelf) for record in records]
         except DiskFull:
@@ -93,7 +102,8 @@ class Caller:
         try:
             returned = model.call(batch.function, inputs, batch_size, lambda: _params(batch, group))
             if type(returned) is not list and (inspect.isgenerator(returned) or inspect.isasyncgen(returned)):
-                stream = Stream(model.stage, records, group, self._encoder, outlet() if outlet else None)
+                own = outlet() if outlet else None
+                stream = Stream(model.stage, records, group, self._encoder, own, keeps_originals=model.has_finalize)
                 stream.run(returned) if inspect.isgenerator(returned) else model.wait_for(stream.run_async(returned))
         except SystemExit:
             raise
@@ -127,14 +137,17 @@ class Caller:
         self, seconds: float, records: Sequence[Record], group: Sequence[int], stream: Stream, inputs: list[Any] | None
     ) -> Call:
         if isinstance(stream.fault, DiskFull):
-            raise stream.fault
+            return Call(0.0, ended=stream.ended, no_room=str(stream.fault))
         if stream.fault is not None:
             return Call(seconds, fault=stream.fault, ended=stream.ended)
-        outcomes = [
-            stream.ended[index] if index in stream.ended else self._encoder.outcome(*arguments)
-            for index, arguments in enumerate(zip(stream.outputs, records, group, strict=True))
-        ]
-        return _made(seconds, outcomes, stream.ended, inputs, stream.outputs)
+        try:
+            outcomes = [
+                stream.ended[index] if index in stream.ended else self._encoder.outcome(*arguments)
+                for index, arguments in enumerate(zip(stream.outputs, records, group, strict=True))
+            ]
+        except DiskFull as error:
+            return Call(0.0, ended=stream.ended, no_room=str(error))
+        return _made(seconds, outcomes, stream.ended, inputs, stream.originals)
 
 
 def _made(

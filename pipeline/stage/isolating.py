@@ -39,7 +39,7 @@ def isolate(count: int, call: Callable[[Sequence[int]], Call], check_example: Ca
             continue
         made = call(group)
         verdict.seconds += made.seconds
-        if (fault := made.fault) is None:
+        if made.outcomes:
             if made.values is not None:
                 verdict.to_finalize.append((group, made.values))
             if size == count:
@@ -48,12 +48,15 @@ def isolate(count: int, call: Callable[[Sequence[int]], Call], check_example: Ca
             for position, outcome in zip(group, made.outcomes, strict=True):
                 verdict.outcomes[position] = snapshot_of(outcome)  # More calls come before anything is written.
             continue
+        fault = made.fault
         verdict.first_fault = verdict.first_fault or fault
         for index, outcome in made.ended.items():
             verdict.outcomes[group[index]] = outcome
         if not (group := [position for index, position in enumerate(group) if index not in made.ended]):
             continue
-        if size > 1:
+        if fault is None:  # No room for its files. Fewer may fit, and one that does not goes back to wait.
+            groups += _halves(group) if size > 1 else []
+        elif size > 1:
             verdict.too_many = size if fault.code is Code.OUT_OF_MEMORY else verdict.too_many
             groups += _halves(group)
         elif fault.code is Code.OUT_OF_MEMORY:

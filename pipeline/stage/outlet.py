@@ -44,10 +44,11 @@ class Outlet:
         self._wake = threading.Event()
         self._is_over = False
 
-    def begin_call(self, group: Sequence[int]) -> None:
+    def void(self, group: Sequence[int]) -> None:
+        """Those positions are about to run again."""
         self._chunks += [Chunk(position, None) for position in group if position in self._streamed]
         self._streamed.difference_update(group)
-        self._last = None
+        self._try_to_commit()
 
     def pause(self, position: int) -> None:
         """The generator has yielded something for that position."""
@@ -73,14 +74,17 @@ class Outlet:
         assert last is not None
         guess = last + 1 if self._was_quick and last + 1 < len(self._batch.records) else None
         follower = self._followers.get(last, guess)
-        if now >= self._due or (self._error is None and (follower is None or follower in self.closed)):
+        # An end never waits: if the next input brought the worker down, this one would run again.
+        if now >= self._due or (self._error is None and (self._ended or follower is None or follower in self.closed)):
             self._try_to_commit()
         if self._due is not None:
             self._have_nudged()
         self._is_in_model, self._resumed = True, time.monotonic()
 
     def end_call(self) -> None:
-        self._is_in_model = False
+        """What follows may be slow: encoding the outputs, or another call."""
+        self._is_in_model, self._last = False, None
+        self._try_to_commit()
 
     def finish(self, outcomes: Sequence[Outcome]) -> Sequence[Outcome]:
         """Commits the rest, and returns the outcomes that are still to be reported. After DiskFull, call it again."""
@@ -107,8 +111,8 @@ class Outlet:
             outcomes = list(map(self._ended.get, range(len(records))))
             report = Report(outcomes, time.monotonic() - self._began, self._cold, shelf.assigned)
             held = self._queue.emit(self._worker, self._batch, self._chunks, report)
-            self.committed.update(self._ended)
-            if len(held) + len(self.closed) != len(records):
+            self.committed.update(position for position in self._ended if records[position].id in held)
+            if self._ended or len(held) + len(self.closed) != len(records):
                 self.closed.update(position for position, record in enumerate(records) if record.id not in held)
             self._chunks, self._ended, shelf.assigned = [], {}, {}
             self._error = None if isinstance(self._error, DiskFull) else self._error

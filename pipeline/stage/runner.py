@@ -67,7 +67,7 @@ class Runner:
             if made.fault is not None and made.fault.code is Code.OUT_OF_MEMORY:
                 batcher.lower_ceiling(len(positions))
             failed_size = len(positions) if made.fault else 0
-            return None if made.fault else made.seconds
+            return made.seconds if made.outcomes else None
 
         if self._example.values:
             tune(call, list(map(length, self._example.values)), batcher)
@@ -82,7 +82,7 @@ class Runner:
             return None
         with self._shelf.aside():
             made = self._call_on_example([0], self.batchers.usual.batch_size)
-        return made.fault or (made.outcomes[0] if isinstance(made.outcomes[0], Failure) else None)
+        return made.fault or next((outcome for outcome in made.outcomes if isinstance(outcome, Failure)), None)
 
     def _conclude(self, verdict: Verdict, function: str) -> Verdict:
         # If one input ran out of memory alone, the size of the batch was not to blame.

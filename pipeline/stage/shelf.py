@@ -4,7 +4,7 @@ import contextlib
 import errno
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from pipeline.core.files import File, base_name
@@ -22,7 +22,11 @@ class Shelf:
         """Drafts that are to be committed, by position in the batch."""
         self._files = files
         self._drafts: list[str] = []
-        self._lent = 0
+        self._lent: list[Path] = []
+
+    @property
+    def level(self) -> tuple[int, int]:
+        return len(self._drafts), len(self._lent)
 
     @contextlib.contextmanager
     def new_file(self, name: str, size: int) -> Iterator[tuple[File, Path]]:
@@ -45,9 +49,9 @@ class Shelf:
     def lend(self, file: File) -> Path:
         """Each call gets its own copy, so a predictor that changes or removes it spoils nothing."""
         source = self._files.path(file.key)
-        self._lent += 1
         with _room_needed():
             path = self._files.scratch() / os.urandom(6).hex() / _spellable(file.name)
+            self._lent.append(path.parent)
             path.parent.mkdir(0o700, parents=True)
             if source.stat().st_size > _LARGEST_COPY:
                 with contextlib.suppress(OSError):  # Some file systems have no links.
@@ -59,6 +63,15 @@ class Shelf:
     def assign(self, position: int) -> None:
         self.assigned.setdefault(position, []).extend(self.fresh)
         self.fresh = []
+
+    def withdraw(self, level: tuple[int, int], positions: Iterable[int]) -> None:
+        """For a call that must be made again: removes what it was lent, and its drafts for those positions."""
+        for position in positions:
+            self.assigned.pop(position, None)
+        kept = {file.key for files in self.assigned.values() for file in files}
+        self._files.discard(key for key in self._drafts[level[0] :] if key not in kept)
+        for folder in self._lent[level[1] :]:
+            shutil.rmtree(folder, ignore_errors=True)
 
     @contextlib.contextmanager
     def aside(self) -> Iterator[None]:
@@ -76,7 +89,7 @@ class Shelf:
             self._drafts, self.fresh, self.assigned = [], [], {}
         if self._lent:
             shutil.rmtree(self._files.scratch(), ignore_errors=True)
-            self._lent = 0
+            self._lent = []
 
 
 @contextlib.contextmanager

@@ -18,9 +18,18 @@ class Stream:
     """Indexes are the generator's, into its inputs. `group` has their positions in the batch."""
 
     def __init__(
-        self, stage: str, records: Sequence[Record], group: Sequence[int], encoder: Encoder, outlet: Outlet | None
+        self,
+        stage: str,
+        records: Sequence[Record],
+        group: Sequence[int],
+        encoder: Encoder,
+        outlet: Outlet | None,
+        *,
+        keeps_originals: bool,
     ) -> None:
         self.outputs: list[Any] = [[] for _ in group]
+        self.originals: list[Any] = [[] for _ in group] if keeps_originals else []
+        """The outputs with the very objects that were yielded, where `outputs` has copies."""
         self.ended: dict[int, Outcome] = {}
         self.fault: Failure | DiskFull | None = None
         """Why it was stopped, other than that nobody wants the rest."""
@@ -46,8 +55,6 @@ class Stream:
 
     @contextlib.contextmanager
     def _call(self) -> Generator[None, None, None]:
-        if self._outlet:
-            self._outlet.begin_call(self._group)
         try:
             yield
         finally:
@@ -85,12 +92,17 @@ class Stream:
         record = self._records[index]
         if isinstance(value, End | BaseException):
             output = value.value if isinstance(value, End) else value
-            self.outputs[index] = self.outputs[index] if output is NO_VALUE else output
+            if output is not NO_VALUE:
+                self.outputs[index] = output
+                if self.originals:
+                    self.originals[index] = output
             outcome = self._encoder.outcome(self.outputs[index], record, position)
         elif isinstance(chunk := self._encoder.chunk(value, record, position), Failure):
             outcome = chunk
         else:
             self.outputs[index].append(chunk[1])
+            if self.originals:
+                self.originals[index].append(value)
             if self._outlet:
                 self._outlet.send(position, chunk[0])
             return

@@ -47,6 +47,12 @@ def steps(inputs):
                         yield i, chunk
     finally:
         probe.note("over", inputs)
+
+def predictor_either(inputs):
+    return inputs if inputs == [["a list if alone"]] else steps(inputs)
+
+def finalize(inputs, outputs):
+    probe.note("finalized", [inputs, repr(outputs)[:200]])
 """
 SYNC = STEPS + "predictor = steps\n"
 ASYNC = (
@@ -69,11 +75,11 @@ def server(request, serve_for_module, tmp_path_factory):
     return serve_for_module(request.param, config=config, folder=tmp_path_factory.mktemp("streams"))
 
 
-def in_one_batch(server, *scripts):
+def in_one_batch(server, *scripts, **fields):
     gate = unique()
     server.submit([[{"hold": gate}]])
     server.wait_until_held(gate)
-    ids = [server.submit([script]) for script in scripts]
+    ids = [server.submit([script], **fields) for script in scripts]
     server.release(gate)
     return ids
 
@@ -139,6 +145,11 @@ def test_a_raise_voids_the_chunks_of_the_whole_batch_but_not_an_input_that_had_e
     assert story(server, bad)[7:] == [RESET, 1, 2, 3, SUCCEEDED]
 
 
+def test_chunks_are_void_even_if_the_call_that_runs_their_input_again_does_not_stream(server):
+    good, _ = in_one_batch(server, ["a list if alone"], [{"raise": unique()}], function="either")
+    assert story(server, good) == ["a list if alone", RESET, SUCCEEDED]
+
+
 def test_a_death_after_three_chunks_brings_a_reset(server):
     gate = unique()
     id = server.submit([[1, 2, 3, {"hold": gate}, {"die": unique()}, 4]])
@@ -146,6 +157,14 @@ def test_a_death_after_three_chunks_brings_a_reset(server):
         assert [next(events)[0] for _ in range(3)] == ["chunk"] * 3
     server.release(gate)
     assert story(server, id) == [1, 2, 3, RESET, 1, 2, 3, 4, SUCCEEDED]
+
+
+def test_an_end_is_committed_before_the_generator_goes_on(server):
+    name = unique()
+    ended, dying = in_one_batch(server, [name, "b", "end"], [1, 2, {"die": name}, 3])
+    assert story(server, ended) == [name, "b", SUCCEEDED]
+    assert story(server, dying) == [1, 2, RESET, 1, 2, 3, SUCCEEDED]
+    assert sum([name, "b", "end"] in call for call in server.notes("calls")) == 1
 
 
 def test_a_generator_is_closed_when_all_its_callers_have_cancelled(server):
@@ -185,6 +204,19 @@ def test_a_chunk_can_be_a_file(server):
         (_, chunk, _), (_, job, _) = events
     assert job["outputs"] == [[chunk["data"]]]
     assert server.http.get(chunk["data"]["source"]["url"]).text == (server.folder / "probe.py").read_text()
+
+
+def test_finalize_gets_the_objects_that_were_yielded_and_skips_an_end_that_came_after_a_cancel(server):
+    gate = unique()
+    late, kept = [{"hold": gate}, "end"], [{"yield": "(i, Path('probe.py'))"}, {"yield": "(i, (1,))"}, "end", gate]
+    id = server.submit([late])
+    server.wait_until_held(gate)
+    server.http.post(f"/jobs/{id}/cancel")
+    server.release(gate)
+    server.predict([kept])
+    [outputs] = until(lambda: [outputs for inputs, outputs in server.notes("finalized") if inputs == [kept]])
+    assert outputs == "[[PosixPath('probe.py'), (1,)]]"
+    assert [late] not in [inputs for inputs, _ in server.notes("finalized")]
 
 
 def test_parts_stream_from_a_middle_stage_and_the_next_gets_the_chunks_as_they_were_yielded(serve):

@@ -76,7 +76,7 @@ class SqliteQueue:
             if ending:
                 claims.withdraw(tx.ledger, ending)
                 finishing.apply(tx, batch, report, draft, ending)
-                held = claims.holding(tx.ledger, worker.name, batch.number)
+                held = claims.holding(tx.ledger, worker.name, batch.number) | ending
         self._senders = senders
         return held
 
