@@ -9,6 +9,7 @@ from starlette.routing import Route
 
 from pipeline.core.files import content_type
 from pipeline.core.states import Failure
+from pipeline.core.values import INLINE
 from pipeline.http import parameters, replies
 from pipeline.http.problems import Problem, no_such_job
 from pipeline.http.service import Service
@@ -39,10 +40,10 @@ class OutputRoutes:
             raise Problem(404, f"There is no output {index}: they count from 0, and the job has {job.total}.")
         if job.finished_at is None:
             raise Problem(409, "The job has not ended; ask again later, or add ?wait=SECONDS.")
-        outcome = job.results[index].outcome
+        size, outcome = job.results[index].size, job.results[index].outcome
         if isinstance(outcome, Failure):
             raise Problem(409, f"Input {index} has no output: {outcome.code}: {outcome.message}")
-        if isinstance(outcome, bytes) and (key := replies.file_key(outcome)):
+        if size <= INLINE and (key := replies.file_key(outcome)):
             return self._serve(id, key)
         media_type, prefix = replies.wanted_type(headers.get(b"accept", b"")), self._service.config.root_path
 

@@ -15,7 +15,7 @@ from pipeline.core.files import LINK, key_in
 from pipeline.core.jobs import Job, Status
 from pipeline.core.states import Failure
 from pipeline.core.trail import Visit, visits
-from pipeline.core.values import Stored, decode_portable
+from pipeline.core.values import Pieces, Spooled, Stored, decode_portable
 from pipeline.http.problems import Problem
 
 JSON_TYPE = b"application/json"
@@ -91,10 +91,7 @@ def value_of(stored: Stored, job: str, prefix: str) -> Any:
     if isinstance(stored, bytes):
         value, has_files = decode_portable(stored), _LINK in stored
     else:
-        try:
-            pieces = stored.load()
-        except FileNotFoundError:
-            raise Problem(404, "The job's outputs are no longer kept; see keep_results.") from None
+        pieces = _loaded(stored)
         value, has_files = decode_portable(pieces), re.search(_LINK, pieces[-1]) is not None
     pending = [value] if has_files else []
     while pending:
@@ -105,9 +102,9 @@ def value_of(stored: Stored, job: str, prefix: str) -> Any:
     return value
 
 
-def file_key(stored: bytes) -> str | None:
+def file_key(stored: Stored) -> str | None:
     """If the whole output is one file."""
-    return key_in(decode_portable(stored)) if _LINK in stored else None
+    return key_in(decode_portable(stored if isinstance(stored, bytes) else _loaded(stored)))
 
 
 def encode(reply: object, media_type: bytes) -> bytes:
@@ -155,6 +152,13 @@ async def send_job(
 @lru_cache(maxsize=256)  # Jobs that were committed together have the same times.
 def timestamp(moment: float) -> str:
     return f"{time.strftime('%Y-%m-%dT%H:%M:%S', time.gmtime(moment))}.{int(moment % 1 * 1000):03}Z"
+
+
+def _loaded(stored: Spooled) -> Pieces:
+    try:
+        return stored.load()
+    except FileNotFoundError:
+        raise Problem(404, "The job's outputs are no longer kept; see keep_results.") from None
 
 
 def _with_large_integers_as_text(value: Any) -> Any:

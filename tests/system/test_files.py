@@ -2,6 +2,7 @@ import base64
 import gzip
 import io
 import random
+import shutil
 
 import msgspec
 import pytest
@@ -31,6 +32,11 @@ def written(name, content):
     Path(name).write_text(content)
     return Path(name)
 
+def hollow(name, size):
+    with open(name, "wb") as file:
+        file.truncate(size)
+    return Path(name)
+
 def predictor(inputs, params):
     return list(map(one, inputs, params))
 """
@@ -53,7 +59,8 @@ NAMES = {
 
 @pytest.fixture(scope="module")
 def server(serve_for_module):
-    return serve_for_module(FIRST, SECOND, config={"limits": {"inputs": 20, "body": "2MB"}})
+    config = {"limits": {"inputs": 20, "body": "2MB"}, "stages": {"default": {"batch_size": 8}}}
+    return serve_for_module(FIRST, SECOND, config=config)
 
 
 def upload(server, *files, path="/predict", headers=None, **fields):
@@ -198,6 +205,32 @@ def test_one_output_by_itself(server):
     assert "has not ended" in refusal(server.http.get(url), 409)
     server.release(gate)
     assert server.http.get(url, params={"wait": 50}).status_code == 204
+
+
+def test_a_file_is_served_by_itself_whatever_else_its_batch_made(server):
+    job = server.predict([repr("written('ж' * 100, 'text')"), repr("'x' * 1_100_000")])
+    assert server.http.get(f"/jobs/{job['id']}/outputs/0").text == "text"
+
+
+def test_a_file_with_no_room_holds_up_only_its_own_input_and_its_tries_keep_no_files(server):
+    before, too_large = spool(server), 2 * shutil.disk_usage(server.folder).free
+    huge = f"[written('first', 'a'), hollow('huge', {too_large})]"
+    id = server.submit(["{'file': written('good', 'b')}", huge, "[written('last', 'c')]"])
+    try:
+        until(lambda: server.job(id)["progress"]["done"] == 2, "the other inputs", seconds=10)
+    finally:
+        job = server.http.post(f"/jobs/{id}/cancel").json()
+        server.predict(["0"])
+        (server.folder / "huge").unlink()
+    assert [error["index"] for error in job["errors"]] == [1]
+    assert server.http.get(job["outputs"][0]["file"]["url"]).text == "b"
+    until(lambda: len(spool(server) - before) == 4, "one copy of two files for each stage", seconds=10)
+
+
+def test_a_call_that_fails_gives_back_the_copies_that_it_was_lent(server):
+    copies = (b'name="inputs"', b"len(list(Path('.pipeline/scratch', str(probe.os.getpid())).iterdir()))")
+    bad = b'name="inputs"; filename="a"', b"bad"
+    assert server.http.post("/predict", **form(bad, copies)).json()["outputs"] == [None, 0]
 
 
 def test_files_survive_a_kill_keep_the_prefix_and_are_swept(serve):
