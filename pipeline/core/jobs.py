@@ -62,7 +62,7 @@ class UnknownFunction(Struct, frozen=True):
 
     def __str__(self) -> str:
         others = f"the named functions are {', '.join(self.known)}" if self.known else "there are no named functions"
-        return f"no stage defines {f'predictor_{self.name}'!r}; {others}"
+        return f"no stage defines a function {f'predictor_{self.name}'!r}; {others}"
 
 
 Refusal: TypeAlias = QueueFull | KeyReused | UnknownFunction

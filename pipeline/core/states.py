@@ -100,6 +100,7 @@ class Cause(StrEnum):
 class Loss(Struct, frozen=True, gc=False):
     cause: Cause
     detail: str = ""
+    between_calls: bool = False
 
 
 class Suspicion(Struct, frozen=True, gc=False):

@@ -46,6 +46,6 @@ def tagged(tag: bytes, body: bytes | msgspec.Raw) -> Encoded:
 
 def decode_portable(value: Encoded) -> Any:
     if isinstance(value, bytes):
-        value = [value]
+        return msgspec.json.decode(value[1:]) if value[0] == JSON[0] else msgspec.msgpack.decode(value[1:])
     tag, body = value if len(value) == 2 else (value[0][:1], value[0][1:])
     return msgspec.json.decode(body) if tag == JSON else msgspec.msgpack.decode(body)

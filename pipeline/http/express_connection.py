@@ -1,6 +1,7 @@
 """A connection that offers each request to the express lane before uvicorn sees it."""
 
 import asyncio
+from functools import lru_cache
 from typing import Any
 
 from starlette.types import Message
@@ -93,7 +94,7 @@ class ExpressConnection(Connection):
         self._is_serving, self._was_active = False, True
         if self.transport.is_closing():
             return
-        common = b"".join([b"%b: %b\r\n" % header for header in self.server_state.default_headers])
+        common = _spelt(*self.server_state.default_headers)
         if self._is_last:
             self.transport.write(status_line + common + b"connection: close\r\n" + rest)
             self.transport.close()
@@ -102,3 +103,8 @@ class ExpressConnection(Connection):
         if self._held:
             self.flow.resume_reading()
             self.data_received(b"")
+
+
+@lru_cache(maxsize=1)  # The date changes once a second.
+def _spelt(*headers: tuple[bytes, bytes]) -> bytes:
+    return b"".join(b"%b: %b\r\n" % header for header in headers)

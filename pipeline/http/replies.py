@@ -89,7 +89,9 @@ def in_full(job: Job, prefix: str) -> JobReply:
 def value_of(stored: Stored, job: str, prefix: str) -> Any:
     """An output or a chunk, with the addresses of its files."""
     if isinstance(stored, bytes):
-        value, has_files = decode_portable(stored), _LINK in stored
+        if _LINK not in stored:
+            return decode_portable(stored)
+        value, has_files = decode_portable(stored), True
     else:
         pieces = _loaded(stored)
         value, has_files = decode_portable(pieces), re.search(_LINK, pieces[-1]) is not None

@@ -78,11 +78,15 @@ class Submitting:
         if priority is None:
             priority = _PREDICT_PRIORITY if seconds is None else 0
         tag = MSGPACK if submission.msgpack else JSON
-        inputs = [
-            tagged(tag, given) if isinstance(given, Raw) else given.file.as_input() for given in submission.inputs
-        ]
+        is_plain, inputs = not (submission.params or submission.function or submission.webhook), []
+        for given in submission.inputs:
+            if isinstance(given, Raw):
+                inputs.append(tagged(tag, given))
+            else:
+                inputs.append(given.file.as_input())
+                is_plain = False
         timeout, brief = submission.queue_timeout or config.queue_timeout, seconds is None and key is None
-        job = NewJob(inputs, priority, timeout, brief, key, digest, self._options(submission))
+        job = NewJob(inputs, priority, timeout, brief, key, digest, None if is_plain else self._options(submission))
         waiter = Waiter(service.watcher.loop.create_future(), receive, seconds)
         service.desk.submit(job, submission.size, waiter)
         return waiter
@@ -104,10 +108,8 @@ class Submitting:
             raise
         return waiter, wanted_type(headers.get(b"accept", b""), submission.msgpack)
 
-    def _options(self, submission: Submission) -> Options | None:
+    def _options(self, submission: Submission) -> Options:
         uploads = [given for given in submission.inputs if isinstance(given, Upload)]
-        if not (uploads or submission.params or submission.function or submission.webhook):
-            return None
         webhook = allowed_url(submission.webhook, self._service.config) if submission.webhook else ""
         names = [given.name if isinstance(given, Upload) else None for given in submission.inputs] if uploads else None
         return Options(submission.params, submission.function or "", webhook, names, [given.file for given in uploads])

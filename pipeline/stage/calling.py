@@ -131,7 +131,12 @@ class Caller:
         outputs: Sequence[object],
         inputs: list[Any] | None,
     ) -> Call:
-        return _made(seconds, list(map(self._encoder.outcome, outputs, records, group)), {}, inputs, outputs)
+        outcomes = self._encoder.outcomes(outputs, records, group)
+        if self._shelf.assigned and (name := self._shelf.shared_name(group)):
+            # One input's file may have overwritten another's. Split up, each gets its own.
+            message = f"{self._model.stage}.py returned the file {name!r} for several inputs; give each its own path."
+            return Call(seconds, fault=Failure(Code.BAD_OUTPUT, message))
+        return _made(seconds, outcomes, {}, inputs, outputs)
 
     def _conclude_stream(
         self, seconds: float, records: Sequence[Record], group: Sequence[int], stream: Stream, inputs: list[Any] | None

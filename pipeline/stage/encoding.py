@@ -5,8 +5,9 @@ import io
 import os
 import pickle
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
+from itertools import repeat
 from pathlib import Path
 from typing import Any
 
@@ -31,10 +32,11 @@ from pipeline.stage.shelf import Shelf
 
 PLAIN = frozenset({str, int, float, bool, bytes, type(None)})
 
+_FIT_MSGPACK = PLAIN - {int}
 _PICKLE = 0x80
 _HEADROOM = b"\x91" * 64  # Lists within lists: the HTTP process writes an output from deeper in its stack.
 _PNG_MODES = ("1", "L", "LA", "I;16", "P", "RGB", "RGBA")
-_MISPLACED = "pipeline.{} belongs in an input's place, not inside another value; and End is for a generator to yield"
+_MISPLACED = "pipeline.{} belongs in an input's place, not inside another value; a generator yields `(i, End(output))`"
 
 
 def decode(stored: Stored | Pieces | tuple[Stored, ...], shelf: Shelf) -> Any:
@@ -42,6 +44,8 @@ def decode(stored: Stored | Pieces | tuple[Stored, ...], shelf: Shelf) -> Any:
     if isinstance(stored, bytes):
         if stored[0] == _PICKLE:
             return pickle.loads(stored)
+        if stored[0] == JSON[0]:
+            return decode_portable(stored)
         pieces: Pieces = [stored]
     elif isinstance(stored, tuple):
         return [decode(part, shelf) for part in stored]
@@ -77,6 +81,11 @@ def for_next_stage(value: object, shelf: Shelf) -> Encoded:
     return [body, *large] if large else body
 
 
+def plain_for_next_stage(values: Iterable[object]) -> Iterator[bytes]:
+    """For values whose types are all in PLAIN, without a Python call for each."""
+    return map(pickle.dumps, values, repeat(5))
+
+
 def snapshot(value: Encoded) -> Encoded:
     """A copy that the predictor's next call cannot change, should it write to the same buffers again."""
     return value if isinstance(value, bytes) else list(map(bytes, value))
@@ -92,7 +101,7 @@ def snapshot_of(outcome: Outcome) -> Outcome:
 
 def for_caller(value: object, shelf: Shelf) -> Encoded:
     """Raises unless a caller can have the value as JSON too."""
-    if type(value) is str:
+    if type(value) in _FIT_MSGPACK or (type(value) is int and abs(value) < 2**63):
         return tagged(MSGPACK, msgspec.msgpack.encode(value))
     plain_form = partial(_plain_form, shelf=shelf)
     try:
@@ -117,7 +126,7 @@ def _plain_form(value: Any, shelf: Shelf) -> Any:
         file, size = shelf.keep(value)
         return file.as_output(size)
     if isinstance(value, getattr(sys.modules.get("PIL.Image"), "Image", ())):
-        return _as_png(value, shelf)
+        return _as_file(value, shelf)
     if isinstance(value, Done | Many | End):
         raise TypeError(_MISPLACED.format(type(value).__name__))
     if hasattr(value, "tolist"):  # Arrays, tensors and their scalars.
@@ -135,12 +144,21 @@ def _plain_form(value: Any, shelf: Shelf) -> Any:
     raise TypeError(f"a value of type {type(value).__qualname__} has no JSON form")
 
 
-def _as_png(image: Any, shelf: Shelf) -> dict[str, Any]:
-    if image.mode not in _PNG_MODES:
+def _as_file(image: Any, shelf: Shelf) -> dict[str, Any]:
+    _require_open(image)
+    kind = "TIFF" if image.mode in ("F", "I") else "PNG"  # A PNG cannot hold the numbers of a depth map.
+    if kind == "PNG" and image.mode not in _PNG_MODES:
         image = image.convert("RGBA" if image.has_transparency_data else "RGB")
-    with shelf.new_file("image.png", image.width * image.height) as (file, path):
-        image.save(path, "PNG", compress_level=1)
+    with shelf.new_file(f"image.{kind.lower()}", image.width * image.height) as (file, path):
+        image.save(path, kind, compress_level=1)
     return file.as_output(path.stat().st_size)
+
+
+def _require_open(image: Any) -> None:
+    try:
+        image.load()
+    except (AssertionError, AttributeError):
+        raise ValueError("the image's file is closed; return image.copy() from inside the `with` block") from None
 
 
 def _lent_file(key: str, name: str) -> Path:
@@ -167,6 +185,8 @@ class _Pickler(pickle.Pickler):
             return (value if value.flags.writeable else value.copy()).__reduce_ex__(5)
         if isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ())):
             return _reduce_tensor(value, sys.modules["torch"])
+        if isinstance(value, getattr(sys.modules.get("PIL.Image"), "Image", ())):
+            _require_open(value)
         if isinstance(value, Path) and os.path.isfile(value):
             file, _ = self.shelf.keep(value)
             return _lent_file, (file.key, file.name)

@@ -1,9 +1,10 @@
 """What becomes of a value that a predictor gives in an input's place."""
 
+from collections.abc import Sequence
 from itertools import islice
 
-from pipeline.core.authoring import Done, Many
-from pipeline.core.records import Early, Output, Parts, Record
+from pipeline.core.authoring import Done, End, Many
+from pipeline.core.records import Early, Outcome, Output, Parts, Record
 from pipeline.core.states import Code, Failure
 from pipeline.core.values import decode_portable
 from pipeline.index.contract import DiskFull
@@ -29,6 +30,11 @@ class Encoder:
         self._is_last = is_last
         self._most_parts = most_parts
         self._parts = 0
+
+    def outcomes(self, outputs: Sequence[object], records: Sequence[Record], group: Sequence[int]) -> list[Outcome]:
+        if not self._is_last and encoding.PLAIN.issuperset(map(type, outputs)):
+            return list(encoding.plain_for_next_stage(outputs))
+        return list(map(self.outcome, outputs, records, group))
 
     def outcome(self, output: object, record: Record, position: int) -> Output | Failure:
         self._parts = 0
@@ -99,5 +105,7 @@ class Encoder:
             raise error
         if isinstance(error, _Failed):
             return error.failure
+        if value is End:
+            error = TypeError("write End(), with brackets")
         opening = f"{self._stage}.py {verb} a value of type {type(value).__name__} that cannot be passed on: "
         return failure_of(Code.BAD_OUTPUT, error, opening)

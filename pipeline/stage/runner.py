@@ -3,10 +3,13 @@
 import sys
 import time
 from collections.abc import Collection, Sequence
+from difflib import get_close_matches
+from itertools import islice
 
+from pipeline.core.authoring import notice
 from pipeline.core.records import Batch, Example, Record, is_output, leaves
 from pipeline.core.states import Code, Failure
-from pipeline.core.values import Encoded, length
+from pipeline.core.values import Encoded, decode_portable, length
 from pipeline.stage.batching.batchers import Batchers
 from pipeline.stage.batching.tuning import tune
 from pipeline.stage.calling import Call, Caller, OutletMaker
@@ -18,7 +21,9 @@ _TRACEBACKS_A_SECOND = 1.0
 
 
 class Runner:
-    def __init__(self, caller: Caller, shelf: Shelf, batchers: Batchers) -> None:
+    def __init__(self, caller: Caller, shelf: Shelf, batchers: Batchers, batch_by: Sequence[str]) -> None:
+        self._unseen = set(batch_by)
+        """The params in `batch_by` that no job has had."""
         self._shelf = shelf
         self.batchers = batchers
         self._caller = caller
@@ -31,6 +36,8 @@ class Runner:
     def run(self, batch: Batch, outlet: OutletMaker) -> Verdict:
         batcher, records = self.batchers.of(batch.function), batch.records
         batch_size = max(batcher.batch_size, len(records))
+        if self._unseen and any(batch.params):
+            self._look_for_slips(decode_portable(max(batch.params, key=len)))
 
         def call(group: Sequence[int]) -> Call:
             made = self._caller.call(batch, group, batch_size, outlet)
@@ -72,6 +79,14 @@ class Runner:
         if self._example.values:
             tune(call, list(map(length, self._example.values)), batcher)
         return failed_size if failed_size > 1 and self._check_example() else None
+
+    def _look_for_slips(self, params: Collection[str]) -> None:
+        """A misspelt `batch_by` would let a batch mix what it must not, and nothing else would show it."""
+        self._unseen.difference_update(params)
+        for name in list(self._unseen):
+            if near := get_close_matches(name, [given[:100] for given in islice(params, 100)], 1, 0.7):
+                self._unseen.remove(name)
+                notice(f"batch_by names {name!r}, which no job has had, but one has the param {near[0]!r}")
 
     def _call_on_example(self, positions: Sequence[int], batch_size: int) -> Call:
         batch = _as_batch([self._example.values[at] for at in positions], self._example.params)

@@ -4,6 +4,7 @@ import contextlib
 import errno
 import os
 import shutil
+import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from pipeline.index.contract import DiskFull, Files
 
 _LARGEST_COPY = 64_000_000
 """A larger file is lent as a read-only link."""
+_COARSEST_CLOCK = 2.0
 
 
 class Shelf:
@@ -23,6 +25,9 @@ class Shelf:
         self._files = files
         self._drafts: list[str] = []
         self._lent: list[Path] = []
+        self._began = time.time()
+        self._written: dict[str, tuple[int, int]] = {}
+        """For each draft of a file that was written since the last batch, which file that was."""
 
     @property
     def level(self) -> tuple[int, int]:
@@ -41,9 +46,12 @@ class Shelf:
 
     def keep(self, source: Path) -> tuple[File, int]:
         """Returns the copy and its size."""
-        size = source.stat().st_size
+        status = source.stat()
+        size = status.st_size
         with self.new_file(source.name, size) as (file, path):
             shutil.copyfile(source, path)
+        if status.st_mtime > self._began - _COARSEST_CLOCK:
+            self._written[file.key] = status.st_dev, status.st_ino
         return file, size
 
     def lend(self, file: File) -> Path:
@@ -63,6 +71,15 @@ class Shelf:
     def assign(self, position: int) -> None:
         self.assigned.setdefault(position, []).extend(self.fresh)
         self.fresh = []
+
+    def shared_name(self, positions: Iterable[int]) -> str | None:
+        """The name of a file that was lately written, and is in the outputs of several of those inputs."""
+        owners: dict[tuple[int, int], int] = {}
+        for position in positions:
+            for file in self.assigned.get(position, ()):
+                if (source := self._written.get(file.key)) and owners.setdefault(source, position) != position:
+                    return file.name
+        return None
 
     def withdraw(self, level: tuple[int, int], positions: Iterable[int]) -> None:
         """For a call that must be made again: removes what it was lent, and its drafts for those positions."""
@@ -84,9 +101,10 @@ class Shelf:
 
     def clear(self) -> None:
         """Removes whatever was lent, or was not committed."""
+        self._began = time.time()
         if self._drafts:
             self._files.discard(self._drafts)
-            self._drafts, self.fresh, self.assigned = [], [], {}
+            self._drafts, self.fresh, self.assigned, self._written = [], [], {}, {}
         if self._lent:
             shutil.rmtree(self._files.scratch(), ignore_errors=True)
             self._lent = []

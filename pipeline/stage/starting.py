@@ -48,7 +48,7 @@ def start(brief: WorkerBrief, queue: Queue, shelf: Shelf, pulse: Pulse) -> Start
     is_last = brief.stage == len(brief.config.stages) - 1
     encoder = Encoder(name, shelf, is_last=is_last, most_parts=brief.config.limits.parts)
     caller = Caller(model, encoder, shelf, pulse, gathers=config.gather)
-    runner = Runner(caller, shelf, Batchers(config, brief.stage, profile))
+    runner = Runner(caller, shelf, Batchers(config, brief.stage, profile), config.batch_by)
     batcher = runner.batchers.usual
     if brief.too_many:
         batcher.lower_ceiling(brief.too_many)
@@ -80,7 +80,7 @@ def start(brief: WorkerBrief, queue: Queue, shelf: Shelf, pulse: Pulse) -> Start
 
     summary = f"loaded in {load_seconds:.1f} s"
     if brief.tunes:
-        summary += f"; batch size {batcher.batch_size}, wait up to {batcher.max_wait * 1000:.3g} ms ({how})"
+        summary += f"; batch size {batcher.batch_size}, wait up to {round(batcher.max_wait * 1000, 1):g} ms ({how})"
     sample = _as_json(example.values[0], shelf) if example.values and brief.stage == 0 else None
     preview = _preview(outputs[0], shelf) if outputs and not brief.tunes else None
     shelf.clear()
@@ -108,6 +108,8 @@ def _read_profile(stored: str | None) -> Profile | None:
 def _leave_own_example(code: Path, queue: Queue, shelf: Shelf) -> str | None:
     """Returns the path of its first input, if that is a file."""
     inputs, params = loading.load_example(code)
+    if missing := [value for value in inputs if isinstance(value, Path) and not value.exists()]:
+        raise SetupError(f"example.py names the file {missing[0].absolute()}, which does not exist.")
     try:
         values = [encoding.for_next_stage(value, shelf) for value in inputs[:_EXAMPLE_INPUTS]]
         example = Example(values, MSGPACK + msgspec.msgpack.encode(params) if params else b"")

@@ -2,7 +2,7 @@
 
 import contextlib
 import operator
-from collections.abc import AsyncGenerator, Generator, Sequence
+from collections.abc import AsyncGenerator, Generator, Iterator, Sequence
 from typing import Any
 
 from pipeline.core.authoring import NO_VALUE, End
@@ -42,7 +42,7 @@ class Stream:
 
     def run(self, generator: Generator[object, Any, object]) -> None:
         with self._call(), contextlib.closing(generator):
-            for item in generator:
+            for item in self._without_return(generator):
                 if not self._take(item):
                     break
 
@@ -52,6 +52,16 @@ class Stream:
                 async for item in generator:
                     if not self._take(item):
                         break
+
+    def _without_return(self, generator: Generator[object, Any, object]) -> Iterator[object]:
+        while True:
+            try:
+                yield next(generator)
+            except StopIteration as stop:
+                if stop.value is not None:
+                    message = f"{self._stage}.py is a generator, and returned a value; yield `(i, End(value))` instead."
+                    self.fault = Failure(Code.BAD_OUTPUT, message)
+                return
 
     @contextlib.contextmanager
     def _call(self) -> Generator[None, None, None]:

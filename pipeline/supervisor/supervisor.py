@@ -8,6 +8,8 @@ import socket
 import time
 from collections.abc import Callable, Iterator
 
+from msgspec.structs import replace
+
 from pipeline.core.errors import PipelineError, SetupError
 from pipeline.core.link import Drained, Learnt, Notice, Order, Pulse, Quitting, Ready
 from pipeline.core.states import Cause, Loss
@@ -168,6 +170,7 @@ class Supervisor:
                 self._selector.unregister(descriptor)
         child.close()
         loss = tenure.killed_for or tenure.diagnosis.ending(status, tenure.reason)
+        loss = replace(loss, between_calls=not child.pulse.cells[Pulse.CALL_BEGAN])
         delay = post.vacate(loss, now)
         goes_on = self._stop_by is None and self._error is None
         # An exit of its own before it was ever ready will not get better. A signal may have come from anywhere.

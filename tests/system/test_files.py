@@ -113,7 +113,7 @@ def test_a_bad_file_fails_alone_and_the_others_run_again_from_their_originals(se
 @pytest.mark.parametrize(
     ("request_", "status", "words"),
     [
-        (form((b'name="file"; filename="a"', b"x")), 422, "Unknown field `file`"),
+        (form((b'name="file"; filename="a"', b"x")), 422, "-F inputs=@FILE"),
         (form((b'name="files"; filename="a"', b"x")), 422, "-F inputs=@FILE"),
         (form((b'name="priority"', b"1")), 422, "no part named `inputs`"),
         (form((b'name="inputs"; filename="a"', b"x"), (b'name="params"', b"{a: 1}")), 422, "must hold JSON"),
@@ -123,6 +123,8 @@ def test_a_bad_file_fails_alone_and_the_others_run_again_from_their_originals(se
         (form((b'name="inputs"', b"\xff")), 422, "must be UTF-8"),
         (form((b'filename="a"', b"x")), 400, "has no name"),
         (form() | {"content": form((b'name="inputs"; filename="a"', CONTENT))["content"][:-20]}, 400, "closing"),
+        (form((b'name="inputs"', b"x"), (b'name="top"', b"3")), 422, "go in `params`"),
+        ({"content": b"\x89PNG\r\n"}, 415, "-F inputs=@FILE"),
         (form() | {"content": b"--other\r\n"}, 400, "boundary"),
         ({"content": b"x", "headers": {"Content-Type": "multipart/form-data"}}, 400, "no `boundary`"),
         ({"json": {"files": {"a": "AAAA", "b": "not base64!"}}}, 422, "`b` is not base64"),
@@ -185,12 +187,29 @@ def test_a_file_is_copied_before_the_predictor_can_write_it_again(server):
     assert [server.http.get(job["outputs"][0]["url"]).text for job in jobs] == ["0", "1", "2"]
 
 
-@pytest.mark.parametrize("mode", ["RGB", "RGBA", "L", "CMYK", "F"])
+@pytest.mark.parametrize("mode", ["RGB", "RGBA", "L", "CMYK"])
 def test_a_picture_becomes_a_png(server, mode):
     job = server.predict([f"Image.new({mode!r}, (3, 2))"])
     reply = server.http.get(f"/jobs/{job['id']}/outputs/0")
     assert (reply.headers["content-type"], Image.open(io.BytesIO(reply.content)).size) == ("image/png", (3, 2))
     assert job["outputs"][0]["size"] == len(reply.content)
+
+
+def test_a_picture_of_numbers_keeps_them(server):
+    job = server.predict(["Image.new('F', (1, 1), 0.25)"])
+    assert Image.open(io.BytesIO(server.http.get(job["outputs"][0]["url"]).content)).getpixel((0, 0)) == 0.25
+
+
+def test_a_picture_whose_file_was_closed_says_so(server):
+    source = "[Image.new('L', (1, 1)).save('a.png'), (p := Image.open('a.png')).__exit__(), p][-1]"
+    assert "the image's file is closed" in server.predict([source])["errors"][0]["message"]
+
+
+def test_one_path_written_for_several_inputs_gives_each_its_own_content(serve):
+    server = serve(FIRST, config={"stages": {"default": {"batch_size": 4}}})
+    job = server.predict([f"written('same.txt', '{n}')" for n in range(4)])
+    assert [server.http.get(file["url"]).text for file in job["outputs"]] == ["0", "1", "2", "3"]
+    server.wait_for_log("'same.txt' for several inputs; give each its own path")
 
 
 def test_one_output_by_itself(server):

@@ -36,7 +36,9 @@ SECOND = (
 
 @pytest.fixture(scope="module")
 def server(serve_for_module):
-    return serve_for_module(FIRST, SECOND, config={"stages": {"predictor_1": {"batch_size": 8, "batch_by": ["lang"]}}})
+    return serve_for_module(
+        FIRST, SECOND, config={"stages": {"predictor_1": {"batch_size": 8, "batch_by": ["lang", "levl"]}}}
+    )
 
 
 def behind_a_gate(server, requests):
@@ -67,6 +69,11 @@ def test_a_batch_agrees_on_batch_by_and_is_filled_past_other_values(server):
     behind_a_gate(server, requests)
     batches = [[repr(own["lang"]) for _, own in batch] for batch in server.notes("batches") if batch[0][0] == name]
     assert batches == [[repr(lang)] * 8 for lang in langs[:5]]
+
+
+def test_a_misspelt_batch_by_brings_a_notice(server):
+    server.predict(["a"], params={"level": 1})
+    server.wait_for_log("notice: batch_by names 'levl', which no job has had, but one has the param 'level'")
 
 
 def test_a_named_function_runs_where_it_is_defined_and_in_batches_of_its_own(server):

@@ -188,6 +188,7 @@ def test_a_generator_is_closed_when_all_its_callers_have_cancelled(server):
         ("('0', 'x')", "bad_output", "an index of type str"),
         ("(i, object())", "bad_output", "type object"),
         ("(i, Done(1))", "bad_output", "pipeline.Done"),
+        ("(i, End)", "bad_output", "End(), with brackets"),
         ("(i, KeyError('k'))", "predictor_error", "KeyError"),
     ],
 )
@@ -248,6 +249,11 @@ def test_events_survive_the_death_of_everything(serve):
     server.kill()
     server.release("gate")
     assert story(serve(), id, last) == [RESET, 1, 2, 3, SUCCEEDED]
+
+
+def test_a_generator_that_returns_its_outputs_is_told_to_yield_them(serve):
+    server = serve("def predictor(inputs):\n    return inputs\n    yield")
+    assert "yield `(i, End(value))` instead" in server.predict(["a"])["errors"][0]["message"]
 
 
 def test_a_drain_lets_a_stream_finish(serve):

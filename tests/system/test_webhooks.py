@@ -11,7 +11,7 @@ from tests.http.wire import FIRST, refusal
 from tests.served import PATIENCE, until
 
 SECRET = "whsec_" + base64.b64encode(bytes(range(32))).decode()
-CONFIG = {"webhook_hosts": ["127.0.0.1", "localhost:1"], "webhook_secret": SECRET}
+CONFIG = {"webhook_hosts": ["127.0.0.1", "one-port.invalid:8443"], "webhook_secret": SECRET}
 
 
 class Receiver(ThreadingHTTPServer):
@@ -118,18 +118,20 @@ def test_a_receiver_that_never_answers_delays_nobody(server, receive):
     "url",
     [
         "http://other.invalid/",
-        "http://localhost:2/",
+        "https://one-port.invalid/",
         "http://127.0.0.1.other.invalid/",
         "http://127.0.0.1@other.invalid/",
         "http://other.invalid#@127.0.0.1/",
-        "ftp://127.0.0.1/",
-        "127.0.0.1/hook",
-        "http://127.0.0.1:99999/",
+        "ftp://127.0.0.1:{port}/",
+        "127.0.0.1:{port}/hook",
+        "http://127.0.0.1:{wrapped}/",
         "http://[/",
-        "http://127.0.0.1:1/\r\nX: y",
+        "http://127.0.0.1:{port}/\r\nX: y",
     ],
 )
-def test_only_listed_hosts_can_be_named(server, url):
+def test_only_listed_hosts_can_be_named(server, receive, url):
+    port = receive().server_port
+    url = url.format(port=port, wrapped=port + 65536)
     assert "`webhook`" in refusal(server.http.post("/jobs", json={"inputs": [], "webhook": url}), 422)
 
 

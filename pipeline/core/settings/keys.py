@@ -123,8 +123,8 @@ def quoted(text: str) -> str:
 
 
 def _param_name(text: str) -> str:
-    if not text.strip():
-        raise values.BadValueError("the name of a param")
+    if len(text.split()) != 1:
+        raise values.BadValueError("names of params, with commas between them")
     return text.strip()
 
 

@@ -150,7 +150,7 @@ def field_name(given: str) -> str:
     if name in FIELDS:
         return name
     nearest = difflib.get_close_matches(name, FIELDS, n=1, cutoff=0.6)
-    hint = f" Did you mean `{nearest[0]}`?" if nearest else ""
+    hint = f" Did you mean `{nearest[0]}`?" if nearest else " A predictor's own options go in `params`."
     raise Problem(422, f"Unknown field {quote(given)}: {THE_FIELDS}.{hint}")
 
 

@@ -10,7 +10,7 @@ from python_multipart import MultipartParser
 from python_multipart.exceptions import FormParserError
 
 from pipeline.core.config import Limits
-from pipeline.http.body.decoding import decode_scanned, field_name
+from pipeline.http.body.decoding import FIELDS, decode_scanned, field_name
 from pipeline.http.body.messages import quote, too_many_inputs
 from pipeline.http.body.scanners import JsonScanner
 from pipeline.http.body.submission import Submission, deepest
@@ -85,7 +85,8 @@ class Form:
 
     def _begin_part(self) -> None:
         name, file_name = _disposition(bytes(self._headers))
-        self._name = field_name(name.removesuffix("[]"))
+        name = name.removesuffix("[]").lower()
+        self._name = field_name(name) if file_name is None or name in FIELDS else "files"
         if self._name == "files":
             raise Problem(422, "In a form, each file is a part named `inputs`; with curl, use -F inputs=@FILE.")
         if self._name in self._fields:

@@ -18,6 +18,7 @@ _JSON_TYPES = frozenset({"", "application/json", "application/x-www-form-urlenco
 _MSGPACK_TYPES = frozenset({"application/msgpack", "application/x-msgpack", "application/vnd.msgpack"})
 _COMPRESSIONS: dict[str, Compression] = {"gzip": "gzip", "x-gzip": "gzip", "zstd": "zstd"}
 _MAGIC = {"gzip": b"\x1f\x8b", "zstd": b"\x28\xb5\x2f\xfd"}
+_FILES = (b"\xff\xd8\xff", b"\x89PNG", b"GIF8", b"RIFF", b"%PDF", b"PK\x03\x04", b"OggS", b"ID3", b"fLaC")
 _NO_PICKLE = (
     "Pickle is never accepted, because loading it runs code of the sender's choice; "
     "send JSON, or msgpack with `Content-Type: application/msgpack`."
@@ -89,6 +90,8 @@ def check_opening(opening: bytes, declared: Format) -> None:
             raise Problem(400, f"The body is compressed with {name}; send it with `Content-Encoding: {name}`.")
     if re.match(rb"\x80[\x02-\x05]", opening):
         raise Problem(415, _NO_PICKLE)
+    if opening.startswith(_FILES) or re.match(rb"--[-\w]{2}", opening):
+        raise Problem(415, "The body is a file or a form; send files as multipart, with curl -F inputs=@FILE.")
     if declared.msgpack:
         if opening[0] in b"{[":
             raise Problem(400, "The body looks like JSON, not msgpack; send it with `Content-Type: application/json`.")

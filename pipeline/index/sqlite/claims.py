@@ -42,12 +42,16 @@ def close(ledger: Ledger, worker: str, number: int) -> Collection[int] | None:
     return None if claim is None else _ids(claim)
 
 
-def end_lease(ledger: Ledger, worker: str) -> list[tuple[Collection[int], bool]]:
-    """Returns what each of the worker's claims still held, and whether it was a batch of one."""
+def end_lease(ledger: Ledger, worker: str, *, between_calls: bool) -> list[tuple[Collection[int], bool]]:
+    """Returns what each of the worker's claims still held, and whether that ran alone.
+
+    A batch may have been handed to a worker that was dead already.
+    """
     for load in ledger.loads:
         if load.standing is not None and load.standing.worker == worker:
             load.standing = None
-    return [(_ids(claim), claim.taken == 1) for claim in ledger.leases.pop(worker, {}).values()]
+    claims = ledger.leases.pop(worker, {}).values()
+    return [(_ids(claim), claim.taken == 1 and not (claim.is_handed and between_calls)) for claim in claims]
 
 
 def withdraw(ledger: Ledger, ids: Collection[int]) -> None:

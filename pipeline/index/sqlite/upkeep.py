@@ -144,7 +144,7 @@ class SqliteUpkeep:
 
 
 def _retire(tx: Transaction, name: str, loss: Loss) -> None:
-    for ids, ran_alone in claims.end_lease(tx.ledger, name):
+    for ids, ran_alone in claims.end_lease(tx.ledger, name, between_calls=loss.between_calls):
         moves.blame(tx, moves.records_by_id(tx.db, ids), loss, ran_alone=ran_alone)
     tx.db.rows("DELETE FROM workers WHERE name = ?", (name,))
     recount_workers(tx)

@@ -2,8 +2,8 @@ import pytest
 
 from pipeline.core.backlog import BATCH_BYTES, Offer
 from pipeline.core.records import Idle
-from pipeline.core.states import Cause, Code
-from tests.index.rig import Take, values
+from pipeline.core.states import Cause, Code, Loss
+from tests.index.rig import Take, stages, values
 
 
 def offering(rig, stage=0, most=4, lone=False):
@@ -100,3 +100,12 @@ def test_a_paused_stage_is_handed_nothing(rig):
     worker = offering(rig)
     rig.submit(b"b")
     assert rig.index.wait(worker, 0) is None
+
+
+@pytest.mark.parametrize(("between_calls", "status"), [(True, "queued"), (False, "failed")])
+def test_a_batch_that_was_handed_to_a_dead_worker_uses_no_attempt(rig, between_calls, status):
+    rig.restart(stages=stages("one", attempts=1))
+    worker = offering(rig)
+    id = rig.submit(b"a")
+    rig.index.retire(worker.name, 0, Loss(Cause.CRASHED, "", between_calls), replaced=True)
+    assert rig.job(id).status == status

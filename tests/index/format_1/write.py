@@ -55,7 +55,7 @@ def write(rig):
     rig.index.cancel(ids["cancelled"])
     with shelf.new_file("n.txt", 1) as (file, path):
         path.write_text("n")
-    options = Options(b'J{"end": "!"}', names=["../n.txt"], files=[file], webhook="http://127.0.0.1:1/owed")
+    options = Options(b'J{"end": "!"}', names=["../n.txt"], files=[file], webhook="http://receiver.invalid/owed")
     ids["uploaded"] = rig.submit(file.as_input(), options=options)
     rig.run(0, file.as_input())
     worker, batch = rig.hold(1)
