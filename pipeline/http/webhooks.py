@@ -38,7 +38,8 @@ def allowed_url(text: str, config: Config) -> str:
 
     try:
         url = httpx.URL(text)
-        host, port = url.raw_host.decode(), url.port or {"http": 80, "https": 443}[url.scheme]
+        usual = {"http": 80, "https": 443}[url.scheme]
+        host, port = url.raw_host.decode(), usual if url.port is None else url.port
     except (httpx.InvalidURL, KeyError, ValueError):
         host, port = "", 0
     if not host or not 0 < port < 65536:
