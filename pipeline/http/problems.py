@@ -9,6 +9,7 @@ import msgspec
 from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 
+from pipeline.core.text import encodable
 from pipeline.index.contract import Conflict, DiskFull
 
 MEDIA_TYPE = "application/problem+json"
@@ -31,7 +32,7 @@ class Problem(Exception):
         self.headers = headers
 
     def response(self) -> Response:
-        detail = self.detail.encode(errors="backslashreplace").decode()
+        detail = encodable(self.detail)
         document = ProblemDocument("about:blank", HTTPStatus(self.status).phrase, self.status, detail)
         return Response(msgspec.json.encode(document), self.status, self.headers, MEDIA_TYPE)
 

@@ -2,9 +2,7 @@
 
 import asyncio
 import re
-import time
 from collections.abc import Sequence
-from functools import lru_cache
 from typing import Annotated, Any
 
 import msgspec
@@ -14,6 +12,7 @@ from starlette.types import Send
 from pipeline.core.files import LINK, key_in
 from pipeline.core.jobs import Job, Status
 from pipeline.core.states import Failure
+from pipeline.core.text import timestamp
 from pipeline.core.trail import Visit, visits
 from pipeline.core.values import Pieces, Spooled, Stored, decode_portable
 from pipeline.http.problems import Problem
@@ -88,14 +87,11 @@ def in_full(job: Job, prefix: str) -> JobReply:
 
 def value_of(stored: Stored, job: str, prefix: str) -> Any:
     """An output or a chunk, with the addresses of its files."""
-    if isinstance(stored, bytes):
-        if _LINK not in stored:
-            return decode_portable(stored)
-        value, has_files = decode_portable(stored), True
-    else:
-        pieces = _loaded(stored)
-        value, has_files = decode_portable(pieces), re.search(_LINK, pieces[-1]) is not None
-    pending = [value] if has_files else []
+    encoded = stored if isinstance(stored, bytes) else _loaded(stored)
+    value = decode_portable(encoded)
+    if not (_LINK in encoded if isinstance(encoded, bytes) else re.search(_LINK, encoded[-1])):
+        return value
+    pending = [value]
     while pending:
         if key_in(item := pending.pop()):
             item["url"] = f"{prefix}/jobs/{job}/files/{item['url'].removeprefix(LINK)}"
@@ -149,11 +145,6 @@ async def send_job(
     all_headers = [(b"content-type", media_type), (b"content-length", b"%d" % len(body)), *headers]
     await send({"type": "http.response.start", "status": status, "headers": all_headers})
     await send({"type": "http.response.body", "body": body})
-
-
-@lru_cache(maxsize=256)  # Jobs that were committed together have the same times.
-def timestamp(moment: float) -> str:
-    return f"{time.strftime('%Y-%m-%dT%H:%M:%S', time.gmtime(moment))}.{int(moment % 1 * 1000):03}Z"
 
 
 def _loaded(stored: Spooled) -> Pieces:

@@ -14,6 +14,7 @@ import msgspec
 
 from pipeline.core.config import Config
 from pipeline.core.link import Link, Notice
+from pipeline.core.text import timestamp
 from pipeline.core.webhooks import RETRY_SECONDS, Webhook
 from pipeline.http import replies
 from pipeline.http.parameters import quoted
@@ -138,7 +139,7 @@ class Sender:
         job = next(iter(self._service.jobs.read([webhook.job])), None)
         if job is None or job.finished_at is None:
             return None
-        opening = msgspec.json.encode({"type": f"job.{job.status}", "timestamp": replies.timestamp(job.finished_at)})
+        opening = msgspec.json.encode({"type": f"job.{job.status}", "timestamp": timestamp(job.finished_at)})
         return opening[:-1] + b"," + (await replies.body_of(job, replies.JSON_TYPE, config.root_path))[1:]
 
 

@@ -176,7 +176,3 @@ class Upkeep(Protocol):
 
     def wake(self) -> None:
         """Rings every stage's doorbell."""
-
-
-class Index(Queue, Jobs, Upkeep, Protocol):
-    def close(self) -> None: ...

@@ -86,17 +86,13 @@ def plain_for_next_stage(values: Iterable[object]) -> Iterator[bytes]:
     return map(pickle.dumps, values, repeat(5))
 
 
-def snapshot(value: Encoded) -> Encoded:
+def snapshot(outcome: Outcome) -> Outcome:
     """A copy that the predictor's next call cannot change, should it write to the same buffers again."""
-    return value if isinstance(value, bytes) else list(map(bytes, value))
-
-
-def snapshot_of(outcome: Outcome) -> Outcome:
     if isinstance(outcome, Early):
-        return Early(snapshot(outcome.value))
+        return Early(snapshot(outcome.value))  # type: ignore[arg-type]
     if isinstance(outcome, Parts):
-        return Parts([snapshot_of(output) for output in outcome.outputs])  # type: ignore[misc]
-    return snapshot(outcome) if isinstance(outcome, list) else outcome
+        return Parts([snapshot(output) for output in outcome.outputs])  # type: ignore[misc]
+    return list(map(bytes, outcome)) if isinstance(outcome, list) else outcome
 
 
 def for_caller(value: object, shelf: Shelf) -> Encoded:

@@ -7,6 +7,7 @@ import sys
 import traceback
 
 from pipeline.core.states import Code, Failure
+from pipeline.core.text import encodable
 
 _LONGEST_MESSAGE = 2000
 _LONGEST_TRACEBACK = 20_000
@@ -27,7 +28,7 @@ def describe(error: BaseException) -> str:
     except Exception:
         text = "(its message could not be read)"
     name = type(error).__name__
-    return printable(f"{name}: {text}" if text else name)[:_LONGEST_MESSAGE]
+    return encodable(f"{name}: {text}" if text else name)[:_LONGEST_MESSAGE]
 
 
 def own_traceback(error: BaseException) -> str:
@@ -37,7 +38,7 @@ def own_traceback(error: BaseException) -> str:
     while trace is not None and trace.tb_frame.f_code.co_filename.startswith(ours):
         trace = trace.tb_next
     try:
-        return printable("".join(traceback.format_exception(type(error), error, trace)))[-_LONGEST_TRACEBACK:].rstrip()
+        return encodable("".join(traceback.format_exception(type(error), error, trace)))[-_LONGEST_TRACEBACK:].rstrip()
     except Exception:
         return describe(error)
 
@@ -77,7 +78,3 @@ def release_memory() -> None:
     torch = sys.modules.get("torch")
     if torch is not None and torch.cuda.is_initialized():
         torch.cuda.empty_cache()
-
-
-def printable(text: str) -> str:
-    return text.encode(errors="backslashreplace").decode()

@@ -8,7 +8,7 @@ from msgspec import Struct
 from pipeline.core.records import Outcome
 from pipeline.core.states import Cause, Code, Failure, Loss
 from pipeline.stage.calling import Call
-from pipeline.stage.encoding import snapshot_of
+from pipeline.stage.encoding import snapshot
 
 
 class Verdict(Struct):
@@ -46,7 +46,7 @@ def isolate(count: int, call: Callable[[Sequence[int]], Call], check_example: Ca
                 verdict.outcomes[:] = made.outcomes
                 continue
             for position, outcome in zip(group, made.outcomes, strict=True):
-                verdict.outcomes[position] = snapshot_of(outcome)  # More calls come before anything is written.
+                verdict.outcomes[position] = snapshot(outcome)  # More calls come before anything is written.
             continue
         fault = made.fault
         verdict.first_fault = verdict.first_fault or fault

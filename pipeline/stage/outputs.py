@@ -65,17 +65,14 @@ class Encoder:
         return data, copy
 
     def _encode(self, output: object, *, is_part: bool, depth: int) -> Output:
+        is_early = False
         if isinstance(output, _SPECIAL):
             if isinstance(output, Many) and not self._is_last:
                 return Parts([self._encode(v, is_part=True, depth=depth + 1) for v in self._values(output, depth)])
-            value = self._unwrapped(output, depth)
-            encoded = (
-                encoding.for_next_stage(value, self._shelf) if is_part else encoding.for_caller(value, self._shelf)
-            )
-            return encoded if self._is_last else Early(encoded)
-        if self._is_last and not is_part:
-            return encoding.for_caller(output, self._shelf)
-        return encoding.for_next_stage(output, self._shelf)
+            output, is_early = self._unwrapped(output, depth), not self._is_last
+        is_final = (self._is_last or is_early) and not is_part
+        encoded = (encoding.for_caller if is_final else encoding.for_next_stage)(output, self._shelf)
+        return Early(encoded) if is_early else encoded
 
     def _unwrapped(self, output: object, depth: int) -> object:
         """With no stage to come, parts are just a list."""

@@ -61,7 +61,7 @@ def start(brief: WorkerBrief, queue: Queue, shelf: Shelf, pulse: Pulse) -> Start
     how = "no example, so it learns from traffic"
     if example.values:
         verdict = runner.warm_up(example, config.batch_size)
-        outputs = [encoding.snapshot_of(outcome) for outcome in verdict.outcomes if is_output(outcome)]
+        outputs = [encoding.snapshot(outcome) for outcome in verdict.outcomes if is_output(outcome)]
         files = [file for own in shelf.assigned.values() for file in own]
         failures = [outcome for outcome in verdict.outcomes if isinstance(outcome, Failure)]
         fault = next(iter(failures), None) if verdict.too_many else verdict.first_fault or next(iter(failures), None)

@@ -9,7 +9,7 @@ from pipeline.core.authoring import NO_VALUE, End
 from pipeline.core.records import Outcome, Record
 from pipeline.core.states import Code, Failure
 from pipeline.index.contract import DiskFull
-from pipeline.stage.encoding import snapshot_of
+from pipeline.stage.encoding import snapshot
 from pipeline.stage.outlet import Outlet
 from pipeline.stage.outputs import Encoder
 
@@ -119,7 +119,7 @@ class Stream:
         if isinstance(outcome, Failure) and outcome.code is Code.OUT_OF_MEMORY:
             self.fault = outcome
             return
-        self.ended[index] = snapshot_of(outcome)
+        self.ended[index] = snapshot(outcome)
         self._live.remove(position)
         if self._outlet:
             self._outlet.end(position, self.ended[index])

@@ -12,8 +12,8 @@ from pipeline.core import authoring
 from pipeline.core.link import Learnt, Link, Notice, Order, Pulse, WorkerBrief
 from pipeline.core.records import Batch, Idle, Report, Worker
 from pipeline.core.states import Loss
+from pipeline.core.text import encodable
 from pipeline.index.contract import DiskFull, Queue
-from pipeline.stage.faults import printable
 from pipeline.stage.isolating import Verdict
 from pipeline.stage.outlet import Outlet
 from pipeline.stage.shelf import Shelf
@@ -32,7 +32,7 @@ class WorkerLoop:
         self._pulse = link.pulse
         self._me = Worker(brief.name, brief.stage, os.getpid(), socket.gethostname(), brief.hardware)
         queue.register(self._me)
-        authoring.listeners.append(lambda text: link.send(Notice(printable(text)[:_LONGEST_NOTICE])))
+        authoring.listeners.append(lambda text: link.send(Notice(encodable(text)[:_LONGEST_NOTICE])))
         self._shelf = Shelf(queue.files)
         started = start(brief, queue, self._shelf, link.pulse)
         self._runner, self._chooser = started.runner, started.runner.batchers

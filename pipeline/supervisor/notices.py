@@ -3,11 +3,11 @@
 import threading
 import time
 from collections.abc import Callable
-from datetime import UTC, datetime
 
 import msgspec
 from msgspec import Struct
 
+from pipeline.core.text import encodable, timestamp
 from pipeline.supervisor.log import Log
 
 BURST = 10
@@ -41,6 +41,5 @@ class Notices:
             own.left, own.dropped = own.left - 1, 0
         self._log.write(source, f"notice: {text}")
         if self._send is not None:
-            moment = datetime.now(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
-            text = text.encode(errors="backslashreplace").decode()
+            moment, text = timestamp(time.time()), encodable(text)
             self._send(msgspec.json.encode({"type": "notice", "timestamp": moment, "source": source, "text": text}))

@@ -11,6 +11,7 @@ from pipeline.core.backlog import BATCH_BYTES
 from pipeline.core.records import Record
 from pipeline.core.states import Code, Failure, Loss, Mark, State, Suspicion, after_loss
 from pipeline.core.tally import SECONDS
+from pipeline.core.text import encodable
 from pipeline.core.values import Stored
 from pipeline.index.spool import Draft, SpooledValue
 from pipeline.index.sqlite import claims, handing, splits, webhooks
@@ -191,9 +192,7 @@ def _stop(tx: Transaction, records: Sequence[Record], failure: Failure) -> None:
 
 
 def _storable(failure: Failure) -> bytes:
-    """An exception's text can hold lone surrogates, from a file name for instance."""
-    texts = (text.encode(errors="backslashreplace").decode() for text in (failure.message, failure.traceback))
-    return msgspec.msgpack.encode(Failure(failure.code, *texts))
+    return msgspec.msgpack.encode(Failure(failure.code, encodable(failure.message), encodable(failure.traceback)))
 
 
 def _leave(tx: Transaction, records: Sequence[Record], state: State) -> None:

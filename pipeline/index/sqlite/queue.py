@@ -126,7 +126,7 @@ class SqliteQueue:
         tx.ledger_changed, now = True, tx.now
         if overdue := [record for record in records if record.deadline <= now]:
             moves.time_out(tx, overdue)
-            records = [record for record in records if record.deadline > tx.now]
+            records = [record for record in records if record.deadline > now]
             if not records:
                 return Idle(0.0)
         self._last_claim += 1

@@ -111,7 +111,7 @@ class SqliteViews:
         jobs = []
         line = None
         for number, token, chain, total, open, state, created_at, finished_at, has_options in rows:
-            id, stages = public_id(token, number), self._chains.get(chain) or self._chain(chain)
+            id, stages = public_id(token, number), self._chain(chain)
             names = self._names(number) if has_options else None
             if not open:
                 own = results.get(number, ())
