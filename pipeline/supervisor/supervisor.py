@@ -23,6 +23,7 @@ from pipeline.supervisor.post import Post, Tenure
 _TICK = 0.25
 _ASLEEP = 2.0
 _SIGNAL_GRACE = 0.5
+_LAST_ANSWERS = 2.0
 _TRIES_AT_START = 4
 _KEEPS_DYING = 3
 
@@ -42,6 +43,7 @@ class Supervisor:
         self._signals = 0
         self._stop_by: float | None = None
         self._callers_answered = False
+        self._closing_since: float | None = None
         self._error: PipelineError | None = None
 
     def run(self) -> None:
@@ -192,15 +194,19 @@ class Supervisor:
             self._stop_by = min(self._stop_by, now + 1.0)
         http = self._crew.http and self._crew.http.tenure
         workers = [tenure for post, tenure in self._tenures() if post.stage is not None]
-        left, margin = self._stop_by - now, min(1.0, self._drain / 2)
+        left, margin = self._stop_by - now, min(_LAST_ANSWERS, self._drain / 2)
         for tenure in workers:
             if left <= margin:
                 tenure.kill(Loss(Cause.STOPPED))
             elif self._callers_answered or not http:
                 self._dismiss(tenure)
-        if http:
-            http.order(Order.DRAIN if workers and left > margin else Order.STOP)
-            if left <= margin / 4:
+        if http and workers and left > margin:
+            http.order(Order.DRAIN)
+        elif http:
+            # However short the drain, those who wait must learn where their jobs are.
+            http.order(Order.STOP)
+            self._closing_since = self._closing_since or now
+            if left <= 0.25 and now - self._closing_since > _LAST_ANSWERS - 0.25:
                 http.kill(Loss(Cause.STOPPED))
 
     def _reap_orphans(self) -> None:

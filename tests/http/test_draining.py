@@ -1,6 +1,8 @@
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
+
 from tests.http.wire import FIRST, connect, head, post, read_reply, refusal
 from tests.served import PATIENCE, until
 
@@ -19,8 +21,9 @@ def test_a_drain_refuses_new_jobs_and_answers_who_waits(serve):
     assert server.process.wait(PATIENCE) == 0
 
 
-def test_predict_gives_202_if_the_drain_ends_first_and_the_job_is_kept(serve):
-    server = serve(FIRST, config={"drain": 0.2, "durability": "power"})
+@pytest.mark.parametrize("drain", [0, 0.2])
+def test_predict_gives_202_if_the_drain_ends_first_and_the_job_is_kept(serve, drain):
+    server = serve(FIRST, config={"drain": drain, "durability": "power"})
     # Syncing commits take another path, on which each group waits for the one before.
     with ThreadPoolExecutor(20) as pool:
         assert list(pool.map(lambda n: server.predict([n])["outputs"], range(60))) == [[n] for n in range(60)]
