@@ -17,6 +17,7 @@ import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
 PATIENCE = 60
+COMMAND = (sys.executable, "-m", "pipeline")
 ECHO = "def predictor(inputs):\n    return inputs\n"
 
 # Predictors import this to leave traces, and to be held until the test lets them go.
@@ -64,7 +65,7 @@ def environment(**changes):
 
 
 def run_command(*words, **options):
-    command = [sys.executable, "-m", "pipeline", *map(str, words)]
+    command = [*COMMAND, *map(str, words)]
     return subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE, **{"env": environment()} | options)
 
 
@@ -85,20 +86,21 @@ def _events_in(lines):
             fields = {}
 
 
-class Served:
-    def __init__(self, folder, log_path, *flags, env=None, command=(sys.executable, "-m", "pipeline")):
+class Running:
+    """A command that goes on until it is stopped."""
+
+    def __init__(self, folder, log_path, words, env=None):
         self.folder = Path(folder)
         self._log_path = log_path
         with open(log_path, "wb") as log:
             self.process = subprocess.Popen(
-                [*command, "serve", str(folder), "--port", "0", *flags],
+                list(map(str, words)),
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
                 env=environment(**env or {}),
                 start_new_session=True,
             )
-        self.http = httpx.Client(timeout=PATIENCE, trust_env=False, verify=False)
 
     @property
     def log(self):
@@ -112,6 +114,40 @@ class Served:
             return match
 
         return until(found, f"{pattern!r} in the log", seconds)
+
+    def notes(self, name):
+        """What predictors have passed to `probe.note`."""
+        path = self.folder / f"{name}.notes"
+        return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
+
+    def wait_until_held(self, name):
+        return until(lambda: self.notes(f"{name}-held"), f"a predictor to reach {name}")
+
+    def release(self, name):
+        (self.folder / f"{name}.open").touch()
+
+    def tree(self):
+        root = psutil.Process(self.process.pid)
+        return [root, *root.children(recursive=True)]
+
+    def stop(self, number=signal.SIGTERM):
+        self.process.send_signal(number)
+        return self.process.wait(PATIENCE)
+
+    def kill(self):
+        """SIGKILL to everything, the supervisor first so that it sees none of it."""
+        tree = self.tree() if self.process.poll() is None else []
+        for process in tree:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
+        self.process.wait()
+        until(lambda: all(map(is_gone, tree)), "the processes to end")
+
+
+class Served(Running):
+    def __init__(self, folder, log_path, *flags, env=None, command=COMMAND):
+        super().__init__(folder, log_path, [*command, "serve", folder, "--port", "0", *flags], env)
+        self.http = httpx.Client(timeout=PATIENCE, trust_env=False, verify=False)
 
     def wait_until_listening(self):
         self.url = self.wait_for_log(r"starting .* at (\S+)\n")[1]
@@ -163,34 +199,6 @@ class Served:
         values = [sample.value for sample in samples if labels.items() <= sample.labels.items()]
         assert values, f"there is no sample {name} {labels}"
         return sum(values)
-
-    def notes(self, name):
-        """What predictors have passed to `probe.note`."""
-        path = self.folder / f"{name}.notes"
-        return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
-
-    def wait_until_held(self, name):
-        return until(lambda: self.notes(f"{name}-held"), f"a predictor to reach {name}")
-
-    def release(self, name):
-        (self.folder / f"{name}.open").touch()
-
-    def tree(self):
-        root = psutil.Process(self.process.pid)
-        return [root, *root.children(recursive=True)]
-
-    def stop(self, number=signal.SIGTERM):
-        self.process.send_signal(number)
-        return self.process.wait(PATIENCE)
-
-    def kill(self):
-        """SIGKILL to everything, the supervisor first so that it sees none of it."""
-        tree = self.tree() if self.process.poll() is None else []
-        for process in tree:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                process.kill()
-        self.process.wait()
-        until(lambda: all(map(is_gone, tree)), "the processes to end")
 
     def close(self):
         self.http.close()

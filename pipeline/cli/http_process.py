@@ -4,15 +4,15 @@ import os
 
 import uvloop
 
+from pipeline.cli.indexes import open_index
 from pipeline.core.link import HttpBrief, Link
 from pipeline.http.server import serve
-from pipeline.index.sqlite.index import SqliteIndex
 
 
 def main() -> None:
     link = Link()
     brief = link.brief(HttpBrief)
-    uvloop.run(serve(brief, link, lambda blocking: SqliteIndex(brief.config, blocking=blocking)))
+    uvloop.run(serve(brief, link, lambda blocking: open_index(brief.config, blocking=blocking)))
     os._exit(0)  # A thread may be waiting for the index, on behalf of a caller who is gone.
 
 

@@ -4,10 +4,10 @@ import os
 import traceback
 from typing import NoReturn
 
+from pipeline.cli.indexes import open_index
 from pipeline.core.errors import PipelineError
 from pipeline.core.link import OUT_OF_MEMORY_EXIT, Link, Quitting, WorkerBrief
 from pipeline.core.states import Cause
-from pipeline.index.sqlite.index import SqliteIndex
 from pipeline.stage.worker import WorkerLoop
 
 
@@ -16,7 +16,7 @@ def main() -> None:
     brief = link.brief(WorkerBrief)
     # A failure leaves by `os._exit`, because Python would first wait for every thread that the predictor started.
     try:
-        loss = WorkerLoop(brief, SqliteIndex(brief.config), link).run()
+        loss = WorkerLoop(brief, open_index(brief.config), link).run()
     except PipelineError as error:
         _quit(link, str(error), 1)
     except SystemExit as request:

@@ -24,6 +24,13 @@ class StageConfig(Struct, frozen=True):
     attempts: int = 3
     gather: bool = False
     batch_by: tuple[str, ...] = ()
+    devices: tuple[int, ...] | None = None
+    """Positions among the GPUs that are visible."""
+    ranks: int = 1
+    python: str | None = None
+    env: tuple[tuple[str, str], ...] = ()
+    health_url: str | None = None
+    health_token: str | None = None
 
 
 class Config(Struct, frozen=True):
@@ -32,15 +39,20 @@ class Config(Struct, frozen=True):
     open: bool = False
     root_path: str = ""
     api_keys: tuple[str, ...] = ()
+    worker_keys: tuple[str, ...] = ()
+    worker_socket: str | None = None
     cors_origins: tuple[str, ...] = ()
     webhook_hosts: tuple[str, ...] = ()
     webhook_secret: str | None = None
     notice_webhook: str | None = None
     state: str = ".pipeline"
+    index: str = "sqlite"
+    """Or the URL of a PostgreSQL database."""
     durability: Literal["process", "power"] = "process"
     queue_timeout: float = 3600.0
     keep_results: float = 3600.0
     drain: float = 25.0
+    log_format: Literal["text", "json"] = "text"
     limits: Limits = Limits()
     stages: dict[str, StageConfig] = field(default_factory=dict)
     """Every stage by name, in the order in which they run, with `default` already applied."""

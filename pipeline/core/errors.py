@@ -4,6 +4,8 @@
 class PipelineError(Exception):
     """Says where, what was expected, what came, and what to do."""
 
+    exit_status = 1
+
 
 class SetupError(PipelineError):
     """The folder, the settings or the stored state do not allow a start."""

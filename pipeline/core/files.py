@@ -9,7 +9,7 @@ from urllib.parse import quote
 import msgspec
 from msgspec import Struct
 
-from pipeline.core.values import FILE
+from pipeline.core.values import FILE, FILE_AS_TEXT
 
 LINK = "pipeline-file:"
 """Opens the `url` of a file in a stored output. Only the HTTP process knows the address that belongs there."""
@@ -25,8 +25,8 @@ class File(Struct, frozen=True, gc=False, array_like=True):
     """Its name in the spool."""
     name: str
 
-    def as_input(self) -> bytes:
-        return FILE + msgspec.msgpack.encode(self)
+    def as_input(self, *, as_text: bool = False) -> bytes:
+        return (FILE_AS_TEXT if as_text else FILE) + msgspec.msgpack.encode(self)
 
     def as_output(self, size: int) -> dict[str, Any]:
         url = f"{LINK}{self.key}/{quote(self.name, safe='')}"

@@ -1,7 +1,7 @@
 """What passes between the index and those who submit and read jobs."""
 
 from collections.abc import Sequence
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from msgspec import Struct
 
@@ -107,6 +107,24 @@ class Events(Struct, frozen=True, gc=False):
     events: Sequence[Event]
     has_more: bool
     has_ended: bool
+
+
+class Sample(Struct, frozen=True):
+    """The example, as far as a caller could send it."""
+
+    name: str = ""
+    inputs: list[Any] = []
+    params: dict[str, Any] = {}
+    has_files: bool = False
+    """Its inputs are files, and are left out."""
+
+
+class Note(Struct, frozen=True):
+    """A notice, as it is kept."""
+
+    time: float
+    source: str
+    text: str
 
 
 class Page(Struct, frozen=True):

@@ -28,6 +28,8 @@ class WorkerBrief(Struct, frozen=True):
     stage: int
     name: str
     hardware: str
+    digest: str
+    """Of the code."""
     profile: str | None
     """What the stage has learnt, in JSON."""
     tunes: bool
@@ -39,7 +41,12 @@ class WorkerBrief(Struct, frozen=True):
 
 class HttpBrief(Struct, frozen=True):
     config: Config
+    code: str
     listener: int
+    owner_listener: int
+    """A Unix socket that only the folder's owner can open."""
+    gateway: str | None
+    """The path of the socket to which workers' connections are passed on."""
 
 
 class Ready(Struct, frozen=True, tag=True):
@@ -83,7 +90,7 @@ class Order(IntEnum):
 class Pulse:
     """Times are on the machine's monotonic clock, and 0 means never or not now. Each number has one writer."""
 
-    BEAT, CALL_BEGAN, CALL_SIZE, CALL_CPU, BATCHES, TERMINATED, ORDER, THREADS, LOADED = range(9)
+    BEAT, CALL_BEGAN, CALL_SIZE, CALL_CPU, BATCHES, TERMINATED, ORDER, THREADS, LOADED, HOLD = range(10)
 
     def __init__(self, descriptor: int) -> None:
         self.cells = memoryview(mmap.mmap(descriptor, PULSE_BYTES)).cast("d")

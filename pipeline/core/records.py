@@ -72,6 +72,8 @@ class Report(Struct, frozen=True, gc=False):
     """Given with a worker's first batch."""
     files: Mapping[int, Sequence[File]] = {}
     """By position in the batch, the drafts to which its outcome or its chunks refer."""
+    too_many: int | None = None
+    """The size of a call that ran out of memory."""
 
 
 class Chunk(Struct, frozen=True, gc=False):
@@ -83,6 +85,10 @@ class Chunk(Struct, frozen=True, gc=False):
 class Example(Struct, frozen=True):
     values: Sequence[Encoded] = ()
     params: bytes = b""
+    code: str = ""
+    """The digest of the code that made it."""
+    sample: bytes = b""
+    """For the first stage: a `jobs.Sample` in JSON."""
 
 
 def is_output(outcome: Outcome) -> bool:
@@ -115,3 +121,9 @@ class Worker(Struct, frozen=True):
     batch_size: int | None = None
     max_wait: float | None = None
     functions: tuple[str, ...] = ()
+    seat: str = ""
+    """That of the supervisor which vouches for it."""
+    is_remote: bool = False
+    load: float | None = None
+    """From a remote worker's last ping: its machine's load average, and the bytes that it has in memory."""
+    memory: int | None = None

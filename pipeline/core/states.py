@@ -28,6 +28,8 @@ from enum import IntEnum, StrEnum
 
 from msgspec import Struct
 
+LEASE_SECONDS = 20.0
+"""The workers of a supervisor that has been silent for this long lose their leases."""
 SERVER_DEATHS = 10
 """A record that was running at this many deaths of the whole server in a row is taken to be their cause."""
 
@@ -95,6 +97,7 @@ class Cause(StrEnum):
     OUT_OF_MEMORY = "out_of_memory"
     TIMEOUT = "timeout"
     SERVER_DIED = "server_died"
+    """Also a worker's whole machine, or the way to it: nobody is left to say what happened."""
 
 
 class Loss(Struct, frozen=True, gc=False):
@@ -118,7 +121,10 @@ def after_loss(before: Suspicion, loss: Loss, *, ran_alone: bool, attempts: int)
     if loss.cause is Cause.SERVER_DIED:
         if before.deaths + 1 < SERVER_DEATHS:
             return Suspicion(True, before.attempts, before.deaths + 1)
-        return Failure(Code.WORKER_CRASHED, f"the whole server died {SERVER_DEATHS} times while this input was running")
+        return Failure(
+            Code.WORKER_CRASHED,
+            f"the whole server, or the worker's machine, was lost {SERVER_DEATHS} times while this input was running",
+        )
     if not ran_alone:
         return Suspicion(True, before.attempts)
     if loss.cause is Cause.TIMEOUT:

@@ -11,6 +11,8 @@ import msgspec
 JSON = b"J"
 MSGPACK = b"M"
 FILE = b"F"
+FILE_AS_TEXT = b"T"
+"""A file whose path the predictor gets as a `str`."""
 PICKLE_WITH_FILES = b"P"
 
 INLINE = 16_384

@@ -6,7 +6,9 @@ from starlette.routing import Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from pipeline.http.access import Access
+from pipeline.http.dashboard import routes as dashboard
 from pipeline.http.events import EventRoutes
+from pipeline.http.fastdeploy import routes as fastdeploy
 from pipeline.http.jobs import JobRoutes
 from pipeline.http.metrics import MetricsRoutes
 from pipeline.http.openapi import OpenApiRoutes
@@ -17,7 +19,7 @@ from pipeline.http.service import Service
 from pipeline.http.status import StatusRoutes
 from pipeline.http.submitting import Submitting
 
-_NO_KEY = ("/health/live", "/health/ready")
+_NO_KEY = ("/health/live", "/health/ready", *dashboard.PUBLIC_PATHS, *fastdeploy.PUBLIC_PATHS)
 
 
 def build_app(service: Service) -> ASGIApp:
@@ -47,6 +49,8 @@ class Gate:
             StatusRoutes(service),
             MetricsRoutes(service),
             OpenApiRoutes(service.config),
+            dashboard.DashboardRoutes(service),
+            fastdeploy.FastDeployRoutes(service),
         )
         self._router = Router([route for group in groups for route in group.routes], redirect_slashes=False)
 

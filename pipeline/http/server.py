@@ -8,6 +8,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
+from pathlib import Path
 
 import uvicorn
 
@@ -22,7 +23,7 @@ from pipeline.index.contract import Jobs
 
 
 async def serve(brief: HttpBrief, link: Link, open_index: Callable[[bool], Jobs]) -> None:
-    service = Service(brief.config, link.pulse, open_index)
+    service = Service(brief.config, Path(brief.code), link.pulse, open_index)
     config = uvicorn.Config(
         build_app(service),
         interface="asgi3",
@@ -44,7 +45,9 @@ async def serve(brief: HttpBrief, link: Link, open_index: Callable[[bool], Jobs]
     sys.setswitchinterval(0.0003)
     sender = Sender(service, link)
     sending = asyncio.create_task(sender.run())
-    await _Server(config, service, link, sender).serve([socket.socket(fileno=brief.listener)])
+    await _Server(config, service, link, sender).serve(
+        [socket.socket(fileno=brief.listener), socket.socket(fileno=brief.owner_listener)]
+    )
     sending.cancel()
 
 

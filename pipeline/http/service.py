@@ -13,9 +13,11 @@ from pipeline.index.contract import Jobs
 
 
 class Service:
-    def __init__(self, config: Config, pulse: Pulse, open_index: Callable[[bool], Jobs]) -> None:
+    def __init__(self, config: Config, code: Path, pulse: Pulse, open_index: Callable[[bool], Jobs]) -> None:
         """`open_index` is told whether the handle may wait for the write lock."""
         self.config = config
+        self.code = code
+        """The predictors' folder."""
         self.jobs = open_index(False)
         self.writes = Aside(open_index(True))
         self.slow_reads = Aside(open_index(True))

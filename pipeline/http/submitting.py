@@ -65,6 +65,8 @@ class Submitting:
         seconds: float | None,
         key: str | None = None,
         digest: bytes | None = None,
+        *,
+        paths_as_text: bool = False,
     ) -> Waiter:
         """With no `seconds`, the caller waits for the end."""
         service, config = self._service, self._service.config
@@ -83,7 +85,7 @@ class Submitting:
             if isinstance(given, Raw):
                 inputs.append(tagged(tag, given))
             else:
-                inputs.append(given.file.as_input())
+                inputs.append(given.file.as_input(as_text=paths_as_text))
                 is_plain = False
         timeout, brief = submission.queue_timeout or config.queue_timeout, seconds is None and key is None
         job = NewJob(inputs, priority, timeout, brief, key, digest, None if is_plain else self._options(submission))

@@ -11,7 +11,7 @@ from typing import Protocol
 from pipeline.core.backlog import Chooser
 from pipeline.core.errors import PipelineError
 from pipeline.core.files import File
-from pipeline.core.jobs import Admission, Events, Job, NewJob, Page, Status
+from pipeline.core.jobs import Admission, Events, Job, NewJob, Note, Page, Sample, Status
 from pipeline.core.records import Batch, Chunk, Example, Idle, Report, Worker
 from pipeline.core.states import Loss
 from pipeline.core.tally import Snapshot
@@ -24,6 +24,10 @@ class Busy(PipelineError):
 
 class DiskFull(PipelineError):
     """There is too little room for the write. Nothing was changed."""
+
+
+class Unavailable(PipelineError):
+    """The index cannot be reached just now. A write may or may not have been made. The handle recovers by itself."""
 
 
 class Damaged(PipelineError):
@@ -63,10 +67,17 @@ class Queue(Protocol):
     @property
     def files(self) -> Files: ...
 
-    def register(self, worker: Worker) -> None: ...
+    def register(self, worker: Worker) -> None:
+        """Gives the worker a fresh lease. What an earlier one of its name held goes back, at no cost to any input.
 
-    def heartbeat(self, worker: Worker) -> None:
-        """Renews the worker's account of itself and adds to its up time. Raises LeaseLost."""
+        Raises SetupError if the index now serves other stages.
+        """
+
+    def heartbeat(self, worker: Worker) -> bool:
+        """Renews the worker's account of itself and adds to its up time. Raises LeaseLost.
+
+        Returns whether the operator has dismissed it.
+        """
 
     def claim(self, worker: Worker, chooser: Chooser) -> Batch | Idle:
         """Takes waiting records of the worker's stage. A suspect comes alone, and an overdue record never comes.
@@ -94,10 +105,22 @@ class Queue(Protocol):
         """
 
     def example(self, stage: int) -> Example | None:
-        """The example as the stage before left it: None until it has, and empty if there is none."""
+        """The example as the stage before left it: None while a worker that may leave it is loading."""
 
     def leave_example(self, stage: int, example: Example, files: Sequence[File] = ()) -> None:
-        """Leaves the example for `stage`, unless it has one."""
+        """Leaves the example for `stage`, unless it has one from the same code."""
+
+
+class DirectQueue(Queue, Protocol):
+    """That of a process which has the index itself, and so can work on others' behalf."""
+
+    def bell(self, stage: int) -> int:
+        """A descriptor that is readable when `wait` would return at once."""
+
+    def retire(self, name: str, stage: int, loss: Loss, *, replaced: bool) -> None:
+        """As in `Upkeep`."""
+
+    def close(self) -> None: ...
 
 
 class Jobs(Protocol):
@@ -149,18 +172,40 @@ class Jobs(Protocol):
 
     def workers(self) -> list[Worker]: ...
 
+    def dismiss(self, name: str) -> bool:
+        """Tells a worker, at its next heartbeat, to finish its batch and go."""
+
+    def notes(self) -> list[Note]:
+        """The last notices, newest first."""
+
+    def sample(self) -> Sample:
+        """Empty until the first stage has loaded."""
+
 
 class Upkeep(Protocol):
     """The supervisor's side."""
 
-    def start(self, *, cancel_unfinished: bool = False) -> int:
-        """Takes over from the last server: restarts the clock and frees what its workers held.
+    def start(self, seat: str = "", *, cancel_unfinished: bool = False) -> int:
+        """Takes over from the last supervisor in that seat, and frees what its workers held.
 
+        If no other is running, it frees what any worker held, and the clock goes on from where it stopped.
         Returns the number of unfinished inputs. Raises SetupError if they were accepted for other stages.
         """
 
+    def attend(self) -> None:
+        """Vouches for this seat's workers, and retires those of seats that have been silent for LEASE_SECONDS.
+
+        Call it every second. Raises SetupError if the index now serves other stages.
+        """
+
+    def leave(self) -> None:
+        """Gives up the seat."""
+
     def retire(self, name: str, stage: int, loss: Loss, *, replaced: bool) -> None:
-        """Ends a worker's lease, and settles what it held by `states.after_loss`."""
+        """Ends a worker's lease, and settles what it held by `states.after_loss`.
+
+        A gateway's name stands for all its workers, whose names are that, a dot, and their own.
+        """
 
     def expire(self) -> bool:
         """Times out some overdue records. Returns whether more may be left."""
@@ -171,8 +216,8 @@ class Upkeep(Protocol):
     def tidy(self) -> None:
         """Does the index's own housework, so that no caller or worker pays for it. Call it a few times a second."""
 
-    def announce(self, url: str, body: bytes) -> None:
-        """Owes a webhook that belongs to no job."""
+    def announce(self, note: Note, url: str | None) -> None:
+        """Keeps a notice, and with `url` owes a webhook of it."""
 
     def wake(self) -> None:
         """Rings every stage's doorbell."""

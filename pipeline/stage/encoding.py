@@ -18,6 +18,7 @@ from pipeline.core.files import File
 from pipeline.core.records import Early, Outcome, Parts
 from pipeline.core.values import (
     FILE,
+    FILE_AS_TEXT,
     INLINE,
     JSON,
     MSGPACK,
@@ -54,8 +55,9 @@ def decode(stored: Stored | Pieces | tuple[Stored, ...], shelf: Shelf) -> Any:
     tag = pieces[0][:1]
     if tag == JSON or tag == MSGPACK:  # noqa: SIM109 - a writable view cannot be hashed
         return decode_portable(pieces)
-    if tag == FILE:
-        return shelf.lend(msgspec.msgpack.decode(pieces[0][1:], type=File))
+    if tag == FILE or tag == FILE_AS_TEXT:  # noqa: SIM109
+        path = shelf.lend(msgspec.msgpack.decode(pieces[0][1:], type=File))
+        return path if tag == FILE else str(path)
     if tag == PICKLE_WITH_FILES:
         return _Unpickler(pieces, shelf).load()
     return pickle.loads(pieces[0], buffers=pieces[1:])

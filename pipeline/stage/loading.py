@@ -82,10 +82,10 @@ def load_model(code: Path, stage: str) -> Model:
     return Model(stage, _import(code, stage))
 
 
-def load_example(code: Path) -> tuple[list[Any], dict[str, Any]]:
-    """The inputs and the params."""
+def load_example(code: Path) -> tuple[list[Any], dict[str, Any], str]:
+    """The inputs, the params and the pipeline's name."""
     if not (code / "example.py").exists():
-        return [], {}
+        return [], {}, ""
     module = _import(code, "example")
     example, params = getattr(module, "example", None), getattr(module, "params", None) or {}
     if not isinstance(example, list | tuple):
@@ -93,7 +93,8 @@ def load_example(code: Path) -> tuple[list[Any], dict[str, Any]]:
         raise SetupError(f"example.py must set `example` to a list of inputs, but it has {found}.")
     if not isinstance(params, dict):
         raise SetupError(f"example.py must set `params` to one dict for all inputs, not a {type(params).__name__}.")
-    return list(example), params
+    name = getattr(module, "name", "")
+    return list(example), params, name if isinstance(name, str) else ""
 
 
 def _import(code: Path, name: str) -> ModuleType:

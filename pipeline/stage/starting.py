@@ -7,12 +7,15 @@ from pathlib import Path
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from pipeline.core.errors import SetupError
 from pipeline.core.files import LINK, File
+from pipeline.core.jobs import Sample
 from pipeline.core.link import Pulse, Ready, WorkerBrief
 from pipeline.core.records import Early, Example, Outcome, Parts, is_output, leaves
 from pipeline.core.states import Failure
+from pipeline.core.text import encodable
 from pipeline.core.values import MSGPACK, Encoded, decode_portable
 from pipeline.index.contract import Queue
 from pipeline.stage import encoding, loading
@@ -26,6 +29,7 @@ from pipeline.stage.shelf import Shelf
 
 _EXAMPLE_INPUTS = 8
 _LONGEST_SAMPLE = 2000
+_LONGEST_SHOWN = 100_000
 
 
 class Started(Struct, frozen=True):
@@ -53,8 +57,8 @@ def start(brief: WorkerBrief, queue: Queue, shelf: Shelf, pulse: Pulse) -> Start
     if brief.too_many:
         batcher.lower_ceiling(brief.too_many)
 
-    sample_file = _leave_own_example(code, queue, shelf) if brief.stage == 0 else None
-    example = _await_example(queue, brief.stage)
+    sample_file = _leave_own_example(code, brief.digest, queue, shelf) if brief.stage == 0 else None
+    example = _await_example(queue, brief.stage, pulse)
     outputs: list[Outcome] = []
     files: list[File] = []
     problem = None
@@ -76,7 +80,7 @@ def start(brief: WorkerBrief, queue: Queue, shelf: Shelf, pulse: Pulse) -> Start
             raise SystemExit(f"{name}.py can no longer run the example after a call with {too_many} inputs")
     # Only now, so that the stages measure one after another and do not disturb each other.
     onward = _going_on(outputs[: len(example.values)])[:_EXAMPLE_INPUTS]
-    queue.leave_example(brief.stage + 1, Example(onward, example.params), files)
+    queue.leave_example(brief.stage + 1, Example(onward, example.params, brief.digest), files)
 
     summary = f"loaded in {load_seconds:.1f} s"
     if brief.tunes:
@@ -105,33 +109,43 @@ def _read_profile(stored: str | None) -> Profile | None:
         return None  # It can be measured again.
 
 
-def _leave_own_example(code: Path, queue: Queue, shelf: Shelf) -> str | None:
+def _leave_own_example(code: Path, digest: str, queue: Queue, shelf: Shelf) -> str | None:
     """Returns the path of its first input, if that is a file."""
-    inputs, params = loading.load_example(code)
+    inputs, params, name = loading.load_example(code)
     if missing := [value for value in inputs if isinstance(value, Path) and not value.exists()]:
         raise SetupError(f"example.py names the file {missing[0].absolute()}, which does not exist.")
     try:
         values = [encoding.for_next_stage(value, shelf) for value in inputs[:_EXAMPLE_INPUTS]]
-        example = Example(values, MSGPACK + msgspec.msgpack.encode(params) if params else b"")
+        encoded = MSGPACK + msgspec.msgpack.encode(params) if params else b""
     except Exception as error:
         raise SetupError(f"example.py has a value that cannot be stored: {describe(error)}") from None
-    queue.leave_example(0, example, shelf.fresh)
+    files = list(shelf.fresh)
+    shown = [] if files else [text for value in values if (text := _as_json(value, shelf, _LONGEST_SHOWN))]
+    sample = Sample(encodable(name), list(map(msgspec.Raw, shown)), params, bool(files))
+    queue.leave_example(0, Example(values, encoded, digest, _spelt(sample)), files)
     shelf.clear()
     return str(inputs[0].absolute()) if inputs and isinstance(inputs[0], Path) else None
 
 
-def _await_example(queue: Queue, stage: int) -> Example:
-    while (example := queue.example(stage)) is None:
+def _spelt(sample: Sample) -> bytes:
+    try:
+        return msgspec.json.encode(sample)
+    except TypeError:  # msgpack allows more kinds of key.
+        return msgspec.json.encode(replace(sample, params={}))
+
+
+def _await_example(queue: Queue, stage: int, pulse: Pulse) -> Example:
+    while pulse.cells[Pulse.HOLD] or (example := queue.example(stage)) is None:
         time.sleep(0.01)
     return example
 
 
-def _as_json(value: Encoded, shelf: Shelf) -> str | None:
+def _as_json(value: Encoded, shelf: Shelf, longest: int = _LONGEST_SAMPLE) -> str | None:
     try:
         text = msgspec.json.encode(decode_portable(encoding.for_caller(encoding.decode(value, shelf), shelf))).decode()
     except Exception:
         return None
-    return text if len(text) <= _LONGEST_SAMPLE and LINK not in text else None
+    return text if len(text) <= longest and LINK not in text else None
 
 
 def _preview(output: Outcome, shelf: Shelf) -> str:

@@ -13,7 +13,7 @@ from pipeline.core.link import HttpBrief, Pulse, WorkerBrief
 from pipeline.supervisor import placement
 from pipeline.supervisor.child import Child
 from pipeline.supervisor.post import Post
-from pipeline.supervisor.profiles import Profiles
+from pipeline.supervisor.profiles import Profiles, digest_of
 
 _SHARE_EVERY = 2.0
 _BUSY_CORES = 0.25
@@ -25,7 +25,8 @@ class Plan(Struct, frozen=True):
     worker_module: str
     http_module: str
     listener: socket.socket | None = None
-    """With none, nothing is served, and the run ends as soon as every stage is ready."""
+    owner_listener: socket.socket | None = None
+    stays: bool = True
     tunes: bool = True
 
 
@@ -37,6 +38,7 @@ class Crew:
         self._names = list(plan.config.stages)
         self._cores = placement.available_cores()
         self._hardware = placement.describe_hardware(self._cores, os.environ)
+        self._digest = digest_of(Path(plan.folder.code))
         self._shares_cores = not placement.operator_set_threads(os.environ)
         self._shared_at = 0.0
         self._cpu_seen: dict[str, float] = {}
@@ -69,6 +71,15 @@ class Crew:
                 tenure.child.pulse.cells[Pulse.THREADS] = threads[stage]
         self._shared_at = now
 
+    def release_holds(self) -> None:
+        for post in self.workers:
+            if post.tenure:
+                post.tenure.child.pulse.cells[Pulse.HOLD] = self._awaits_example(post)
+
+    def _awaits_example(self, post: Post) -> bool:
+        before = [other for other in self.workers if other.stage == (post.stage or 0) - 1]
+        return bool(before) and not any(other.first_ready for other in before)
+
     def _spawn_worker(self, post: Post, name: str) -> Child:
         assert post.stage is not None
         plan, stage = self.plan, self._names[post.stage]
@@ -78,18 +89,23 @@ class Crew:
             stage=post.stage,
             name=name,
             hardware=self._hardware,
+            digest=self._digest,
             profile=self.learnt.get(stage),
             tunes=plan.tunes,
             example_must_pass=post.first_ready is not None and post.first_ready.warmed_up,
             too_many=post.too_many,
         )
         environment = placement.worker_environment(os.environ, self._cores, plan.config.stages[stage].workers)
-        return Child(plan.worker_module, brief, environment)
+        child = Child(plan.worker_module, brief, environment)
+        child.pulse.cells[Pulse.HOLD] = self._awaits_example(post)
+        return child
 
     def _spawn_http(self, post: Post, name: str) -> Child:
         assert self.plan.listener is not None
-        listener = self.plan.listener.fileno()
-        return Child(self.plan.http_module, HttpBrief(self.plan.config, listener), os.environ, [listener])
+        assert self.plan.owner_listener is not None
+        listener, owner = self.plan.listener.fileno(), self.plan.owner_listener.fileno()
+        brief = HttpBrief(self.plan.config, self.plan.folder.code, listener, owner, None)
+        return Child(self.plan.http_module, brief, os.environ, [listener, owner])
 
 
 def profiles_of(folder: Folder, config: Config) -> Profiles:

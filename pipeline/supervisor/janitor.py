@@ -12,6 +12,7 @@ from pipeline.index.contract import Damaged, DiskFull, Upkeep
 _EVERY = 0.2
 _BETWEEN_STEPS = 0.002  # Long enough for every waiting writer to have its turn.
 _SLOW = 2.0
+_ATTEND_EVERY = 1.0
 
 
 class Janitor:
@@ -22,7 +23,7 @@ class Janitor:
         self._inbox: queue.SimpleQueue[Callable[[Upkeep], None] | None] = queue.SimpleQueue()
         self._errands: deque[Callable[[Upkeep], None]] = deque()
         self._round_began: float | None = None
-        self._last_held_up = 0.0
+        self._last_held_up = self._attended_at = 0.0
         self._complaint: type[Exception] | None = None
         self._thread = threading.Thread(target=self._run, name="janitor", daemon=True)
         self._thread.start()
@@ -62,7 +63,7 @@ class Janitor:
     def _round(self) -> bool:
         """Returns whether more is waiting. A step that fails does not keep the others, which may free room, from it."""
         more, complaint = False, None
-        for step in (self._run_errands, self._index.sweep, self._index.expire, self._index.tidy):
+        for step in (self._run_errands, self._attend, self._index.sweep, self._index.expire, self._index.tidy):
             try:
                 more |= bool(step())
             except Damaged as damage:
@@ -74,6 +75,11 @@ class Janitor:
                     self._tell(str(error) if isinstance(error, DiskFull) else traceback.format_exc())
         self._complaint = complaint
         return more
+
+    def _attend(self) -> None:
+        if time.monotonic() - self._attended_at >= _ATTEND_EVERY:
+            self._index.attend()
+            self._attended_at = time.monotonic()
 
     def _run_errands(self) -> None:
         while self._errands:

@@ -4,10 +4,10 @@ import threading
 import time
 from collections.abc import Callable
 
-import msgspec
 from msgspec import Struct
 
-from pipeline.core.text import encodable, timestamp
+from pipeline.core.jobs import Note
+from pipeline.core.text import encodable
 from pipeline.supervisor.log import Log
 
 BURST = 10
@@ -23,7 +23,7 @@ class _Allowance(Struct):
 class Notices:
     """Each source has its own allowance, so a noisy stage silences no other."""
 
-    def __init__(self, log: Log, send: Callable[[bytes], None] | None) -> None:
+    def __init__(self, log: Log, send: Callable[[Note], None]) -> None:
         self._log = log
         self._send = send
         self._allowances: dict[str, _Allowance] = {}
@@ -40,6 +40,4 @@ class Notices:
             text += f" (and {own.dropped} notices were dropped)" if own.dropped else ""
             own.left, own.dropped = own.left - 1, 0
         self._log.write(source, f"notice: {text}")
-        if self._send is not None:
-            moment, text = timestamp(time.time()), encodable(text)
-            self._send(msgspec.json.encode({"type": "notice", "timestamp": moment, "source": source, "text": text}))
+        self._send(Note(time.time(), source, encodable(text).replace("\0", "\\x00")))

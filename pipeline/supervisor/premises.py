@@ -11,6 +11,7 @@ from pathlib import Path
 
 import psutil
 
+from pipeline.core import sockets
 from pipeline.core.errors import SetupError
 
 _LOCK = "server.lock"
@@ -83,6 +84,27 @@ def _bind(host: str, port: int) -> socket.socket:
         listener.listen(4096)
         on_failure.pop_all()
     return listener
+
+
+@contextlib.contextmanager
+def listen_locally(path: Path) -> Iterator[socket.socket]:
+    """A Unix socket for this user alone. It replaces one that an earlier run left, and nothing else."""
+    with socket.socket(socket.AF_UNIX) as listener:
+        try:
+            if path.is_socket():
+                with contextlib.suppress(ConnectionRefusedError), sockets.connect(path, 1.0):
+                    raise SetupError(f"another process listens on {path}; stop it, or name another socket.")
+                path.unlink()
+            with sockets.short_path(path) as short:
+                listener.bind(short)
+            path.chmod(0o600)
+            listener.listen(1024)
+        except OSError as error:
+            raise SetupError(f"cannot listen on {path} ({error.strerror or error}).") from None
+        try:
+            yield listener
+        finally:
+            path.unlink(missing_ok=True)
 
 
 def allow_many_descriptors() -> None:

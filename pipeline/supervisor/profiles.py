@@ -20,11 +20,7 @@ class Profiles:
 
     def __init__(self, state: Path, folder: Folder, hardware: str) -> None:
         self._path = state / "profiles.db"
-        digest = hashlib.sha256(hardware.encode())
-        for file in _sources(Path(folder.code)):
-            with contextlib.suppress(OSError):
-                digest.update(file.read_bytes())
-        self._setting = digest.hexdigest()[:24]
+        self._setting = hashlib.sha256(f"{hardware}{digest_of(Path(folder.code))}".encode()).hexdigest()[:24]
         logging.getLogger("sqlitedict").setLevel(logging.CRITICAL)
 
     def load(self) -> dict[str, str]:
@@ -68,6 +64,14 @@ class Profiles:
             yield stored
         finally:
             stored.close(force=True)
+
+
+def digest_of(code: Path) -> str:
+    digest = hashlib.sha256()
+    for file in _sources(code):
+        with contextlib.suppress(OSError):
+            digest.update(file.read_bytes())
+    return digest.hexdigest()[:24]
 
 
 def _sources(code: Path) -> list[Path]:

@@ -36,8 +36,7 @@ class Supervisor:
         self._drain = drain
         self._on_ready: Callable[[], None] | None = on_ready
         url = crew.plan.config.notice_webhook if crew.http else None
-        send = (lambda body: self._janitor.do(lambda index: index.announce(url, body))) if url else None
-        self._notices = Notices(log, send)
+        self._notices = Notices(log, lambda note: self._janitor.do(lambda index: index.announce(note, url)))
         self._janitor: Janitor = Janitor(index, lambda text: self._notices.give(OWN, text))
         self._selector = selectors.DefaultSelector()
         self._signals = 0
@@ -129,6 +128,7 @@ class Supervisor:
 
     def _welcome(self, post: Post, tenure: Tenure, ready: Ready) -> None:
         tenure.ready, post.first_ready = True, post.first_ready or ready
+        self._crew.release_holds()
         if ready.summary:
             self._log.write(post.label, f"ready: {ready.summary}")
         if ready.problem:
@@ -136,7 +136,7 @@ class Supervisor:
         if self._on_ready and self._stop_by is None and all(post.first_ready for post in self._crew.posts):
             self._on_ready()
             self._on_ready = None
-            if self._crew.http is None:
+            if not self._crew.plan.stays:
                 self._stop_by = time.monotonic() + self._drain
 
     def _watch(self, post: Post, tenure: Tenure, now: float, awake_since: float) -> None:

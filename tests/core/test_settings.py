@@ -62,6 +62,14 @@ def test_the_docs_give_every_key_with_its_default(load, defaults):
     assert load("", **dict(re.findall(r"(?m)^(PIPELINE_\w+)=(.*)", page))).stages["predictor_2"].workers == 4
 
 
+def test_a_stage_adds_to_the_default_variables_and_they_stay_as_written(load):
+    text = "stages:\n  default: {env: {A: no, a: 1e-3, B: x}}\n  predictor_2: {env: {B: 'y,z=${V}', C: }, devices: []}"
+    stage = load(text, V="v").stages["predictor_2"]
+    assert dict(stage.env) == {"A": "no", "a": "1e-3", "B": "y,z=v", "C": ""}
+    assert stage.devices == ()
+    assert load("", PIPELINE_STAGES_DEFAULT_ENV="A=1,B=").stages["predictor_2"].env == (("A", "1"), ("B", ""))
+
+
 def test_flags_beat_variables_which_beat_the_file(load):
     assert load("port: 1", {"port": None}).port == 1
     assert load("port: 1", {"port": None}, PIPELINE_PORT="2").port == 2
@@ -123,7 +131,11 @@ def test_state_is_absolute(load, tmp_path):
     [
         ("\nprot: 1", "line 2: 'prot' is no key; did you mean port"),
         ("limits:\n  bdy: 1", "line 2: 'bdy' is no key of limits; did you mean body"),
-        ("index: sqlite", "line 1: 'index' is no key"),
+        ("colour: red", "line 1: 'colour' is no key"),
+        ("index: mysql://host/db", "line 1: index expects sqlite, or a URL"),
+        ("stages: {default: {devices: [gpu]}}", "devices expects a list of GPU numbers"),
+        ("stages: {default: {env: {A B: 1}}}", "env expects lines of `NAME: value`"),
+        ("api_keys: [a]\nworker_keys: [a]", "line 2: a key is among both"),
         ("workers: 2", "line 1: workers belongs under stages.default"),
         ("limits:\n  port: 2", "line 2: port belongs at the top level"),
         ("stages:\n  predictor_22: {workers: 2}", "line 2: 'predictor_22' is no stage; did you mean predictor_2"),
@@ -137,7 +149,7 @@ def test_state_is_absolute(load, tmp_path):
         ("drain: 1:30", "minutes or hours"),
         ("drain: 1,5s", "not a comma"),
         *[(f"drain: {text}", "drain expects") for text in ("-1", ".inf", "nan", "1e999", "5 weeks", "1h30")],
-        ("stages: {default: {workers: 0}}", "from 1 to"),
+        ("stages: {default: {workers: -1}}", "from 0 to"),
         ("stages: {default: {timeout: 0}}", "above zero"),
         ("stages: {default: {batch_size: 9, max_batch_size: 8}}", "below the batch_size of predictor_1"),
         *[(f"host: {text}", "no scheme and no port") for text in ("localhost:80", "0", "''")],

@@ -69,7 +69,7 @@ class _Reader:
         self.environ = environ
         self.settings: dict[KeyPath, Setting] = {}
         self.variables: set[str] = set()
-        self._entries: dict[Node, Entries] = {}
+        self._entries: dict[tuple[Node, bool], Entries] = {}
         self._secrets: set[Node] = set()
 
     def read(self, path: Path) -> None:
@@ -103,10 +103,10 @@ class _Reader:
             else:
                 self.section((*path, name), member, value)
 
-    def entries(self, node: MappingNode, depth: int = 0) -> Entries:
+    def entries(self, node: MappingNode, depth: int = 0, *, folds: bool = True) -> Entries:
         """Applies `<<`. Each mapping is worked out once, or merges of merges would take exponential time."""
-        if node in self._entries:
-            return self._entries[node]
+        if (node, folds) in self._entries:
+            return self._entries[node, folds]
         if depth > 50:
             raise SetupError(f"{self.where(node)}: `<<` merges a section into itself, or through too many others.")
         own: Entries = {}
@@ -114,12 +114,13 @@ class _Reader:
         for key_node, value in node.value:
             if not isinstance(key_node, ScalarNode):
                 raise SetupError(f"{self.where(key_node)}: expected the name of a key; got {_kind(key_node)}.")
-            name = self.text(key_node).strip().lower().replace("-", "_")
+            name = self.text(key_node).strip()
+            name = name.lower().replace("-", "_") if folds else name
             if name == "<<":
                 for source in value.value if isinstance(value, SequenceNode) else [value]:
                     if not isinstance(source, MappingNode):
                         raise SetupError(f"{self.where(key_node)}: `<<` expects a section, such as *name.")
-                    merged = self.entries(source, depth + 1) | merged
+                    merged = self.entries(source, depth + 1, folds=folds) | merged
             elif name in own:
                 first = own[name][0].start_mark.line + 1
                 raise SetupError(
@@ -127,17 +128,26 @@ class _Reader:
                 )
             else:
                 own[name] = key_node, value
-        self._entries[node] = merged | own
-        return self._entries[node]
+        self._entries[node, folds] = merged | own
+        return self._entries[node, folds]
 
     def setting(self, path: KeyPath, key: Key, node: Node) -> Setting:
         self.refuse_tag(node)
         if key.secret:  # An alias can bring the same node up again under another key.
             self._secrets.update(node.value if isinstance(node, SequenceNode) else [node])
+        if key.pairs and (isinstance(node, MappingNode) or document.is_null(node)):
+            return Setting(self.pairs(path, key, node), self.where(node))
         if key.many and isinstance(node, SequenceNode):
             items = [parse(path, key, self.given(path, item)) for item in node.value]
             return Setting(tuple(dict.fromkeys(items)), self.where(node))
         return parse_line(path, key, self.given(path, node))
+
+    def pairs(self, path: KeyPath, key: Key, node: Node) -> tuple[object, ...]:
+        items = []
+        for name, value in self.entries(node, folds=False).values() if isinstance(node, MappingNode) else ():
+            given = self.given(path, value)
+            items.append(parse(path, key, Given(f"{name.value}={given.text}", given.where, given.shown)))
+        return tuple(items)
 
     def given(self, path: KeyPath, node: Node) -> Given:
         where = self.where(node)

@@ -1,6 +1,7 @@
 """Every key, with its parser. The defaults are those of `pipeline.core.config`."""
 
 import os
+import re
 from collections.abc import Callable, Iterable
 from difflib import get_close_matches
 from functools import partial
@@ -9,7 +10,7 @@ from msgspec import Struct
 
 from pipeline.core.errors import SetupError
 from pipeline.core.folder import Folder
-from pipeline.core.settings import access, values, webhooks
+from pipeline.core.settings import access, placement, values, webhooks
 
 KeyPath = tuple[str, ...]
 """A key with the sections above it, such as `("stages", "default", "workers")`."""
@@ -22,6 +23,8 @@ class Key(Struct, frozen=True):
     secret: bool = False
     optional: bool = False
     """`null` in the file leaves it unset."""
+    pairs: bool = False
+    """In the file it may be a section, whose entries are the items `name=value`."""
 
 
 Section = dict[str, "Key | Section"]
@@ -45,7 +48,7 @@ class Setting(Struct, frozen=True):
 def schema(folder: Folder) -> Section:
     duration_or_zero = partial(values.duration, zero=True)
     stage: Section = {
-        "workers": Key(partial(values.whole, most=1024)),
+        "workers": Key(partial(values.whole, least=0, most=1024)),
         "batch_size": Key(partial(values.auto_or, parse=values.whole)),
         "max_batch_size": Key(values.whole),
         "max_wait": Key(partial(values.auto_or, parse=duration_or_zero)),
@@ -53,6 +56,12 @@ def schema(folder: Folder) -> Section:
         "attempts": Key(values.whole),
         "gather": Key(values.boolean),
         "batch_by": Key(_param_name, many=True),
+        "devices": Key(placement.device, many=True, optional=True),
+        "ranks": Key(partial(values.whole, most=64)),
+        "python": Key(_path, optional=True),
+        "env": Key(placement.variable, many=True, secret=True, pairs=True),
+        "health_url": Key(webhooks.url, secret=True, optional=True),
+        "health_token": Key(access.api_key, secret=True, optional=True),
     }
     return {
         "host": Key(access.host),
@@ -60,15 +69,19 @@ def schema(folder: Folder) -> Section:
         "open": Key(values.boolean),
         "root_path": Key(access.root_path),
         "api_keys": Key(access.api_key, many=True, secret=True),
+        "worker_keys": Key(access.api_key, many=True, secret=True),
+        "worker_socket": Key(_path, optional=True),
         "cors_origins": Key(access.origin, many=True),
         "webhook_hosts": Key(webhooks.host, many=True),
         "webhook_secret": Key(webhooks.secret, secret=True, optional=True),
         "notice_webhook": Key(webhooks.url, secret=True, optional=True),
-        "state": Key(_folder_name),
+        "state": Key(_path),
+        "index": Key(_index, secret=True),
         "durability": Key(partial(values.one_of, words=("process", "power"))),
         "queue_timeout": Key(values.duration),
         "keep_results": Key(values.duration),
         "drain": Key(duration_or_zero),
+        "log_format": Key(partial(values.one_of, words=("text", "json"))),
         "limits": {
             "body": Key(values.size),
             "inputs": Key(values.whole),
@@ -128,10 +141,20 @@ def _param_name(text: str) -> str:
     return text.strip()
 
 
-def _folder_name(text: str) -> str:
+def _index(text: str) -> str:
+    text = text.strip()
+    if text.lower() == "sqlite":
+        return "sqlite"
+    scheme, separator, rest = text.partition("://")
+    if separator and re.fullmatch(r"postgres(ql)?(\+\w+)?", scheme.lower()) and text.isprintable():
+        return f"postgresql://{rest}"
+    raise values.BadValueError("sqlite, or a URL such as postgresql://user:password@host/database")
+
+
+def _path(text: str) -> str:
     text = text.strip()
     if not text or min(text) < " ":
-        raise values.BadValueError("the path of a folder")
+        raise values.BadValueError("a path")
     try:
         os.fsencode(text)
     except UnicodeEncodeError:

@@ -25,6 +25,8 @@ def load_config(folder: Folder, flags: Mapping[str, object], environ: Mapping[st
     settings = from_file | read_variables(environ, keys, named) | _read_flags(flags, keys)
     top = _section(settings)
     top["state"] = _state(settings, folder, environ)
+    if "worker_socket" in top:
+        top["worker_socket"] = os.path.join(folder.root, os.path.expanduser(top["worker_socket"]))
     config = Config(
         **top,
         limits=Limits(**_section(settings, "limits")),
@@ -35,6 +37,11 @@ def load_config(folder: Folder, flags: Mapping[str, object], environ: Mapping[st
             f"{settings['host',].where}: other machines can reach host {config.host}, and there are no keys. "
             f"Set api_keys in {CONFIG_FILE} (or PIPELINE_API_KEYS), or let anyone in with `open: true` "
             "(or PIPELINE_OPEN=true)."
+        )
+    if set(config.worker_keys) & set(config.api_keys):
+        raise SetupError(
+            f"{settings['worker_keys',].where}: a key is among both worker_keys and api_keys. A worker can run code "
+            "in the other stages, so give workers keys of their own."
         )
     return config
 
@@ -56,7 +63,9 @@ def _section(settings: Settings, *above: str) -> dict[str, Any]:
 
 def _stage(settings: Settings, name: str) -> StageConfig:
     own = _section(settings, "stages", name)
-    stage = StageConfig(**_section(settings, "stages", "default") | own)
+    default = _section(settings, "stages", "default")
+    env = dict(default.get("env", ())) | dict(own.get("env", ()))
+    stage = replace(StageConfig(**default | own), env=tuple(env.items()))
     if stage.batch_size is None or stage.batch_size <= stage.max_batch_size:
         return stage
     more_specific = "batch_size" in own and "max_batch_size" not in own

@@ -69,6 +69,12 @@ class SqliteIntake:
                 moves.forget(tx, [(number, number + max(total, 1))])
         return bool(found)
 
+    def dismiss(self, name: str) -> bool:
+        with Transaction(self._db) as tx:
+            if is_known := name in tx.ledger.leases:
+                tx.db.rows("UPDATE workers SET is_dismissed = 1 WHERE name = ?", (name,))
+        return is_known
+
     def keep(self, ids: Collection[str]) -> None:
         with Transaction(self._db):
             self._db.each(

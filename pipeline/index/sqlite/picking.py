@@ -97,6 +97,7 @@ def _like_the_first(tx: Transaction, worker: Worker, rows: Sequence[Any]) -> tup
             return None
         # While a stage that may define its function is loading, a record has no kind, and waits.
         own = function if function in worker.functions else ""
+        lack |= not own and function in (tx.ledger.loads[worker.stage].functions or ())  # Newer workers have it.
         kinds[job] = None if lack else _kind(own, decode_portable(params) if params and names else {}, names)
     of_rows = [("", "closing") if row[4] & Mark.CLOSING else kinds[jobs.get(row[0])] for row in rows]
     first = next(filter(None, of_rows), ("",))

@@ -4,15 +4,19 @@ import os
 from collections.abc import Collection, Sequence
 
 import msgspec
+from msgspec.structs import astuple
 
 from pipeline.core.backlog import BATCH_BYTES, Chooser
 from pipeline.core.files import File
 from pipeline.core.records import Batch, Chunk, Example, Idle, Report, Worker, leaves
+from pipeline.core.states import Cause, Loss
 from pipeline.index.spool import Draft
-from pipeline.index.sqlite import claims, finishing, handing, moves, picking
-from pipeline.index.sqlite.database import Database, Transaction
+from pipeline.index.sqlite import chains, claims, finishing, handing, moves, picking, roster
+from pipeline.index.sqlite.database import Database, Reading, Transaction
 from pipeline.index.sqlite.ledger import Standing
 from pipeline.index.sqlite.streams import Senders
+
+_REGISTER = "INSERT INTO workers VALUES (?, ?, 0) ON CONFLICT (name) DO UPDATE SET account = excluded.account"
 
 
 class SqliteQueue:
@@ -27,18 +31,23 @@ class SqliteQueue:
 
     def register(self, worker: Worker) -> None:
         with Transaction(self._db) as tx:
-            self._db.rows("INSERT INTO workers VALUES (?, ?)", (worker.name, msgspec.msgpack.encode(worker)))
+            chains.require_own(tx)
+            roster.end_lease(tx, worker.name, Loss(Cause.STOPPED))
+            self._db.rows(_REGISTER, (worker.name, msgspec.msgpack.encode(worker)))
+            self._db.rows("INSERT INTO seats VALUES (?, ?) ON CONFLICT DO NOTHING", (worker.seat, tx.now))
             tx.ledger.leases[worker.name] = {}
-            recount_workers(tx)
+            roster.recount(tx)
+        self._offered.pop(worker.name, None)
+        self._counted_until.pop(worker.name, None)
 
-    def heartbeat(self, worker: Worker) -> None:
+    def heartbeat(self, worker: Worker) -> bool:
         with Transaction(self._db) as tx:
             claims.of(tx.ledger, worker.name)
-            self._db.rows(
-                "UPDATE workers SET account = ? WHERE name = ?", (msgspec.msgpack.encode(worker), worker.name)
-            )
-            recount_workers(tx)
+            sql = "UPDATE workers SET account = ? WHERE name = ? RETURNING is_dismissed"
+            [(is_dismissed,)] = self._db.rows(sql, (msgspec.msgpack.encode(worker), worker.name))
+            roster.recount(tx)
             self._count_up_time(tx, worker)
+        return bool(is_dismissed)
 
     def claim(self, worker: Worker, chooser: Chooser) -> Batch | Idle:
         with Transaction(self._db) as tx:
@@ -57,7 +66,8 @@ class SqliteQueue:
             self._count_up_time(tx, worker)
             if held is not None:
                 waits = finishing.apply(tx, batch, report, draft, held)
-                tx.ledger.tally.stages[worker.stage].add_batch(waits, report.seconds)
+                if report.seconds or any(outcome is not None for outcome in report.outcomes):
+                    tx.ledger.tally.stages[worker.stage].add_batch(waits, report.seconds)
             return self._claim(tx, worker, then) if then is not None else Idle(committed=tuple(held or ()))
 
     def emit(self, worker: Worker, batch: Batch, chunks: Sequence[Chunk], report: Report) -> Collection[int]:
@@ -86,16 +96,24 @@ class SqliteQueue:
             self._heard[worker.name] = self._offered.pop(worker.name)
         return batch
 
+    def bell(self, stage: int) -> int:
+        return self._db.bells[stage].descriptor
+
     def example(self, stage: int) -> Example | None:
-        rows = self._db.rows("SELECT content FROM examples WHERE stage = ?", (stage,))
-        return Example(*msgspec.msgpack.decode(rows[0][0])) if rows else None
+        with Reading(self._db) as db:
+            if (example := read_example(db, stage)) is not None:
+                return example
+            is_coming = any(worker.stage < stage and worker.state == "loading" for worker in roster.read(db))
+        return None if is_coming else Example()
 
     def leave_example(self, stage: int, example: Example, files: Sequence[File] = ()) -> None:
         with Transaction(self._db) as tx:
-            if self.example(stage) is None:
-                content = msgspec.msgpack.encode((example.values, example.params))
-                tx.db.rows("INSERT INTO examples VALUES (?, ?)", (stage, content))
-                tx.attach(0, files)
+            before = read_example(tx.db, stage)
+            if before is None or before.code != example.code or not before.values:
+                tx.db.rows("DELETE FROM examples WHERE stage = ?", (stage,))
+                moves.forget(tx, [(-stage - 1, -stage)])
+                tx.db.rows("INSERT INTO examples VALUES (?, ?)", (stage, msgspec.msgpack.encode(astuple(example))))
+                tx.attach(-stage - 1, files)
 
     def _draft(self, report: Report) -> Draft:
         db = self._db
@@ -155,16 +173,6 @@ class SqliteQueue:
         self._offered.pop(worker.name, None)
 
 
-def recount_workers(tx: Transaction) -> None:
-    workers = read_workers(tx.db)
-    for stage, load in enumerate(tx.ledger.loads):
-        ready = [worker for worker in workers if worker.stage == stage and worker.state == "ready"]
-        load.workers = len(ready)
-        if ready and load.functions is None:
-            tx.rings.update(range(len(tx.ledger.loads)))  # Records may be waiting to learn if their function exists.
-        if ready:
-            load.functions = tuple(sorted({function for worker in ready for function in worker.functions}))
-
-
-def read_workers(db: Database) -> list[Worker]:
-    return [msgspec.msgpack.decode(account, type=Worker) for (account,) in db.rows("SELECT account FROM workers")]
+def read_example(db: Database, stage: int) -> Example | None:
+    rows = db.rows("SELECT content FROM examples WHERE stage = ?", (stage,))
+    return Example(*msgspec.msgpack.decode(rows[0][0])) if rows else None

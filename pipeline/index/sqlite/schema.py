@@ -98,7 +98,7 @@ CREATE TABLE events (
 );
 CREATE INDEX events_job ON events (job);
 
-CREATE TABLE files (key TEXT PRIMARY KEY, job INTEGER NOT NULL, name TEXT NOT NULL) WITHOUT ROWID;  -- job 0: examples
+CREATE TABLE files (key TEXT PRIMARY KEY, job INTEGER NOT NULL, name TEXT NOT NULL) WITHOUT ROWID;  -- job -n: examples
 CREATE INDEX files_job ON files (job);
 
 CREATE TABLE webhooks (
@@ -113,7 +113,12 @@ CREATE TABLE webhooks (
 CREATE INDEX webhooks_due ON webhooks (receiver, due);
 CREATE INDEX webhooks_job ON webhooks (job);
 
-CREATE TABLE workers (name TEXT PRIMARY KEY, account BLOB NOT NULL) WITHOUT ROWID;
+CREATE TABLE workers (name TEXT PRIMARY KEY, account BLOB NOT NULL, is_dismissed INTEGER NOT NULL) WITHOUT ROWID;
+
+-- The supervisors, and when each last vouched for its workers.
+CREATE TABLE seats (name TEXT PRIMARY KEY, seen REAL NOT NULL) WITHOUT ROWID;
+
+CREATE TABLE notices (id INTEGER PRIMARY KEY, time REAL NOT NULL, source TEXT NOT NULL, text TEXT NOT NULL);
 
 CREATE TABLE examples (stage INTEGER PRIMARY KEY, content BLOB NOT NULL);
 """

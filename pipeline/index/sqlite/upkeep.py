@@ -1,24 +1,22 @@
 """The supervisor's operations. Each holds the write lock briefly, and says if it has more to do."""
 
 import contextlib
+from collections.abc import Sequence
 
 import apsw
-import msgspec
 import psutil
 
-from pipeline.core.errors import SetupError
 from pipeline.core.jobs import BRIEF_SECONDS
-from pipeline.core.states import Cause, Loss
-from pipeline.core.tally import StageTally
-from pipeline.index.sqlite import claims, moves
+from pipeline.core.states import LEASE_SECONDS, Cause, Loss
+from pipeline.index.sqlite import chains, claims, moves, roster
 from pipeline.index.sqlite.database import Database, Reading, Transaction
 from pipeline.index.sqlite.intake import cancel_job
-from pipeline.index.sqlite.ledger import Load
-from pipeline.index.sqlite.queue import read_workers, recount_workers
 
 _AT_ONCE = 200
-_STAMP_EVERY = 1.0
+_OUT_OF_TOUCH = 5.0
+_BELOW_EXAMPLES = -(2**31)
 _SEARCH_EVERY = 60.0
+_ATTEND = "INSERT INTO seats VALUES (?, ?) ON CONFLICT (name) DO UPDATE SET seen = excluded.seen"
 _DUE = "SELECT id, total FROM jobs WHERE phase = ? AND due <= ? LIMIT ?"
 
 
@@ -26,30 +24,54 @@ class SqliteUpkeep:
     def __init__(self, db: Database) -> None:
         self._db = db
         self._search_at = 0.0
+        self._seat = ""
+        self._attended_at = self._in_touch_since = float("-inf")
 
-    def start(self, *, cancel_unfinished: bool = False) -> int:
-        db = self._db
+    def start(self, seat: str = "", *, cancel_unfinished: bool = False) -> int:
+        db, self._seat = self._db, seat
         with Transaction(db) as tx:
-            tx.now = tx.ledger.clock
-            tx.ledger.clock_offset = tx.now - db.clock()
+            seats = dict(db.rows("SELECT name, seen FROM seats"))
+            is_alone = not any(name != seat and 0 <= tx.now - seen < LEASE_SECONDS for name, seen in seats.items())
+            if is_alone or not 0 <= tx.now - tx.ledger.clock < _OUT_OF_TOUCH:
+                tx.ledger.clock_offset += tx.ledger.clock - tx.now
+                tx.now = tx.ledger.clock
             if cancel_unfinished:
                 for number, total in db.rows("SELECT id, total FROM jobs WHERE phase = 0"):
                     cancel_job(tx, number, total, "the operator cancelled all unfinished jobs")
-            _adopt_stages(tx)
-            for worker in read_workers(db):
-                _retire(tx, worker.name, Loss(Cause.SERVER_DIED))
-            for load in tx.ledger.loads:
-                load.functions = None  # The code may have changed.
-            db.rows("DELETE FROM examples")
-            moves.forget(tx, [(0, 1)])  # Their files.
-            tx.rings.clear()
-        db.spool.remove(db.spool.drafts())
-        db.files.remove_scratch(of_the_living=True)
+            chains.adopt(tx, is_alone=is_alone)
+            _vacate(tx, [*seats, seat] if is_alone else [seat], Loss(Cause.SERVER_DIED))
+            db.rows(_ATTEND, (seat, tx.now))
+            if is_alone:
+                for load in tx.ledger.loads:
+                    load.functions = None  # The code may have changed.
+                db.rows("DELETE FROM examples")
+                moves.forget(tx, [(_BELOW_EXAMPLES, 0)])
+                tx.rings.clear()
+        if is_alone:
+            db.spool.remove(db.spool.drafts())
+            db.files.remove_scratch(of_the_living=True)
         return tx.ledger.inputs
+
+    def attend(self) -> None:
+        with Transaction(self._db) as tx:
+            chains.require_own(tx)
+            tx.db.rows(_ATTEND, (self._seat, tx.now))
+            # Whatever kept this supervisor from the index may have kept the others too.
+            if tx.now - self._attended_at > _OUT_OF_TOUCH:
+                self._in_touch_since = tx.now
+            self._attended_at = tx.now
+            if tx.now - self._in_touch_since >= LEASE_SECONDS:
+                silent = tx.db.rows("SELECT name FROM seats WHERE seen <= ?", (tx.now - LEASE_SECONDS,))
+                _vacate(tx, [name for (name,) in silent], Loss(Cause.SERVER_DIED))
+
+    def leave(self) -> None:
+        with Transaction(self._db) as tx:
+            _vacate(tx, [self._seat], Loss(Cause.STOPPED))
 
     def retire(self, name: str, stage: int, loss: Loss, *, replaced: bool) -> None:
         with Transaction(self._db) as tx:
-            _retire(tx, name, loss)
+            for own in [name, *(other for other in tx.ledger.leases if other.startswith(f"{name}."))]:
+                roster.retire(tx, own, loss)
             if replaced:
                 restarts = tx.ledger.tally.stages[stage].restarts
                 restarts[loss.cause.value] = restarts.get(loss.cause.value, 0) + 1
@@ -78,12 +100,7 @@ class SqliteUpkeep:
         if db.clock() >= self._search_at:  # First, because it needs no room and may make some for the rest.
             self._search_at = db.clock() + _SEARCH_EVERY
             self._remove_litter()
-        with Reading(db):
-            ledger = db.ledger()
         self._checkpoint()
-        if db.now(ledger) - ledger.clock > _STAMP_EVERY:
-            with Transaction(db):
-                pass  # Any write stores the clock.
 
     def wake(self) -> None:
         for bell in self._db.bells:
@@ -143,34 +160,8 @@ class SqliteUpkeep:
                 tx.released.update(suspects)
 
 
-def _retire(tx: Transaction, name: str, loss: Loss) -> None:
-    for ids, ran_alone in claims.end_lease(tx.ledger, name, between_calls=loss.between_calls):
-        moves.blame(tx, moves.records_by_id(tx.db, ids), loss, ran_alone=ran_alone)
-    tx.db.rows("DELETE FROM workers WHERE name = ?", (name,))
-    recount_workers(tx)
-
-
-def _adopt_stages(tx: Transaction) -> None:
-    db, ledger = tx.db, tx.ledger
-    names, before = list(db.config.stages), {tally.name: tally for tally in ledger.tally.stages}
-    chain = msgspec.json.encode(names).decode(), msgspec.json.encode(db.gathers).decode()
-    last = db.rows("SELECT stages, gathers FROM chains WHERE id = ?", (ledger.chain,))
-    if last == [chain]:
-        return
-    if ledger.inputs:
-        raise SetupError(
-            f"{ledger.inputs} unfinished inputs in {db.path.parent} were accepted for the stages {_spelt(*last[0])}, "
-            f"but the stages are now {_spelt(*chain)}. Put the earlier files back and let "
-            "those jobs end, or start once with --cancel-unfinished. Nothing was changed."
-        )
-    find = "SELECT id FROM chains WHERE stages = ? AND gathers = ?"
-    if not db.rows(find, chain):
-        db.rows("INSERT INTO chains (stages, gathers) VALUES (?, ?)", chain)
-    [(ledger.chain,)] = db.rows(find, chain)
-    ledger.tally.stages = [before.get(name) or StageTally(name) for name in names]
-    ledger.loads = [Load() for _ in names]
-
-
-def _spelt(stages: str, gathers: str) -> str:
-    names, gathering = msgspec.json.decode(stages), msgspec.json.decode(gathers)
-    return ", ".join(f"{name} (gather)" if at in gathering else name for at, name in enumerate(names))
+def _vacate(tx: Transaction, seats: Sequence[str], loss: Loss) -> None:
+    for worker in roster.read(tx.db) if seats else ():
+        if worker.seat in seats:
+            roster.retire(tx, worker.name, loss)
+    tx.db.each("DELETE FROM seats WHERE name = ?", [(seat,) for seat in seats])

@@ -6,15 +6,15 @@ from typing import Any
 import msgspec
 
 from pipeline.core.files import File
-from pipeline.core.jobs import ENDINGS, EXACT_POSITIONS, Events, Job, Page, Result, Status
+from pipeline.core.jobs import ENDINGS, EXACT_POSITIONS, Events, Job, Note, Page, Result, Sample, Status
 from pipeline.core.records import Worker
 from pipeline.core.states import Failure, State
 from pipeline.core.tally import Snapshot, StageNow
 from pipeline.index.spool import SpooledValue
-from pipeline.index.sqlite import claims, streams
+from pipeline.index.sqlite import claims, roster, streams
 from pipeline.index.sqlite.database import Database, Reading
 from pipeline.index.sqlite.ids import bound, number_of, parts, public_id
-from pipeline.index.sqlite.queue import read_workers
+from pipeline.index.sqlite.queue import read_example
 
 _JOB = "j.id, j.token, j.chain, j.total, j.open, j.state, j.created_at, j.finished_at, j.has_options"
 _BY_NUMBER = "carray(?) c CROSS JOIN jobs j ON j.id = c.value"
@@ -83,11 +83,20 @@ class SqliteViews:
 
     def workers(self) -> list[Worker]:
         with Reading(self._db) as db:
-            return read_workers(db)
+            return roster.read(db)
+
+    def notes(self) -> list[Note]:
+        with Reading(self._db) as db:
+            return [Note(*row) for row in db.rows("SELECT time, source, text FROM notices ORDER BY id DESC")]
+
+    def sample(self) -> Sample:
+        with Reading(self._db) as db:
+            example = read_example(db, 0)
+        return msgspec.json.decode(example.sample, type=Sample) if example and example.sample else Sample()
 
     def snapshot(self) -> Snapshot:
         with Reading(self._db) as db:
-            ledger, workers = db.ledger(), read_workers(db)
+            ledger, workers = db.ledger(), roster.read(db)
             now, busy, stages = db.now(ledger), claims.holders(ledger), []
             for stage, (tally, load) in enumerate(zip(ledger.tally.stages, ledger.loads, strict=True)):
                 held = claims.held(ledger, stage)

@@ -1,12 +1,17 @@
-"""The webhooks that are owed."""
+"""The webhooks that are owed, and the notices."""
 
 import os
 from urllib.parse import urlsplit
 
+import msgspec
+
+from pipeline.core.jobs import Note
+from pipeline.core.text import timestamp
 from pipeline.core.webhooks import Webhook
 from pipeline.index.sqlite.database import Database, Reading, Transaction
 from pipeline.index.sqlite.ids import public_id
 
+_NOTICES_KEPT = 100
 _DUE = """
 SELECT w.id, url, tries, token, job, body FROM webhooks w LEFT JOIN jobs j ON j.id = job
 WHERE receiver = ? AND w.due <= ? ORDER BY w.due LIMIT ?
@@ -17,9 +22,14 @@ class SqliteWebhooks:
     def __init__(self, db: Database) -> None:
         self._db = db
 
-    def announce(self, url: str, body: bytes) -> None:
+    def announce(self, note: Note, url: str | None) -> None:
         with Transaction(self._db) as tx:
-            owe(tx, url, None, body)
+            sql = "INSERT INTO notices (time, source, text) VALUES (?, ?, ?) RETURNING id"
+            [(id,)] = tx.db.rows(sql, (note.time, note.source, note.text))
+            tx.db.rows("DELETE FROM notices WHERE id <= ?", (id - _NOTICES_KEPT,))
+            if url is not None:
+                body = {"type": "notice", "timestamp": timestamp(note.time), "source": note.source, "text": note.text}
+                owe(tx, url, None, msgspec.json.encode(body))
 
     def due_webhooks(self, most: int) -> list[Webhook]:
         due, receiver = [], ""

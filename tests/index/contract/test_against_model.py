@@ -152,7 +152,7 @@ class Machine(RuleBasedStateMachine):
     def pass_time(self, seconds, expire, sweep):
         self.rig.time += seconds
         self.model.now += seconds
-        self.rig.index.tidy()
+        self.rig.index.attend()
         if expire:
             assert not self.rig.index.expire()
             self.model.expire(self.model.open())

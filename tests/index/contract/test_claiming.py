@@ -2,7 +2,7 @@ import pytest
 
 from pipeline.core import trail
 from pipeline.core.backlog import BATCH_BYTES, Choice
-from pipeline.core.records import Example, Idle, Report
+from pipeline.core.records import Example, Idle, Report, Worker
 from pipeline.core.states import Code, Failure
 from pipeline.core.values import INLINE
 from tests.index.rig import BROKEN, Take, stages, values
@@ -135,11 +135,14 @@ def test_a_stage_goes_on_while_the_next_lacks_a_full_batch(rig):
     assert (rig.run(0, most=1), rig.run(0)) == ([b"c"], [])
 
 
-def test_the_first_example_left_for_a_stage_stands_until_the_next_server(rig):
-    assert rig.index.example(1) is None
+def test_the_first_example_left_for_a_stage_stands_until_other_code_or_the_next_server(rig):
+    assert rig.index.example(1) == Example()
+    rig.index.register(Worker("loading", 0, 1, "host", "cpu"))
+    assert (rig.index.example(0), rig.index.example(1)) == (Example(), None)
     rig.index.leave_example(1, Example([b"a", [b"b", memoryview(b"c")]], b"params"))
     rig.index.leave_example(1, Example([b"other"]))
     assert rig.index.example(1) == Example([b"a", [b"b", b"c"]], b"params")
+    rig.index.leave_example(1, Example([b"newer"], code="changed"))
+    assert rig.index.example(1).values == [b"newer"]
     rig.restart()
-    rig.index.leave_example(1, Example())
-    assert rig.index.example(1) == Example([])
+    assert rig.index.example(1) == Example()

@@ -97,7 +97,7 @@ def test_the_clock_stands_still_between_servers(rig, downtime):
     rig.restart(keep_results=100)
     waiting, ended = rig.submit(b"a", queue_timeout=100), rig.submit()
     rig.time += 60
-    rig.index.tidy()
+    rig.index.attend()
     rig.time += downtime
     rig.restart()
     for seconds, status, is_kept in [(39, "queued", True), (1, "timed_out", False)]:

@@ -9,6 +9,7 @@ import click
 from pipeline.cli.running import HTTP_MODULE, WORKER_MODULE, log_for, read_folder, supervise
 from pipeline.core.config import Config
 from pipeline.core.link import Ready
+from pipeline.core.sockets import OWNER_SOCKET
 from pipeline.supervisor import premises
 from pipeline.supervisor.crew import Crew, Plan, profiles_of
 from pipeline.supervisor.log import OWN
@@ -24,8 +25,12 @@ def serve(path: Path, host: str | None, port: str | None, cancel_unfinished: boo
     folder, config = read_folder(path, {"host": host, "port": port})
     state = Path(config.state)
     premises.allow_many_descriptors()
-    with premises.hold_state(state), premises.listen(config.host, config.port) as listener:
-        crew = Crew(Plan(folder, config, WORKER_MODULE, HTTP_MODULE, listener), profiles_of(folder, config))
+    with (
+        premises.hold_state(state),
+        premises.listen(config.host, config.port) as listener,
+        premises.listen_locally(state / OWNER_SOCKET) as owner,
+    ):
+        crew = Crew(Plan(folder, config, WORKER_MODULE, HTTP_MODULE, listener, owner), profiles_of(folder, config))
         log, url = log_for(crew), _url(listener, config)
         if kind := premises.network_file_system(state):
             log.write(

@@ -1,0 +1,1 @@
+"""fastDeploy's routes, over the same jobs."""
