@@ -45,8 +45,8 @@ class Conflict(PipelineError):
 class Files(Protocol):
     """Jobs' files. Each is written as a draft, and becomes its job's in the commit that names it."""
 
-    def create(self) -> tuple[str, Path]:
-        """A key, and the empty draft to fill."""
+    def create(self, key: str | None = None) -> tuple[str, Path]:
+        """A key, and the empty draft to fill. A remote worker has chosen its own, since its values hold them."""
 
     def require_room(self, size: int, *, for_new_job: bool) -> None:
         """Raises DiskFull."""

@@ -18,8 +18,8 @@ class SpoolFiles:
         self._room = room
         self._clock = clock
 
-    def create(self) -> tuple[str, Path]:
-        key = self._spool.create()
+    def create(self, key: str | None = None) -> tuple[str, Path]:
+        key = self._spool.create(key)
         return key, Path(self._spool.draft_path(key))
 
     def require_room(self, size: int, *, for_new_job: bool) -> None:

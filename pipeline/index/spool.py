@@ -77,8 +77,8 @@ class Spool:
             os.close(descriptor)
         return places
 
-    def create(self) -> str:
-        file = os.urandom(12).hex()
+    def create(self, file: str | None = None) -> str:
+        file = file or os.urandom(12).hex()
         os.close(os.open(self.draft_path(file), os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600))
         return file
 
