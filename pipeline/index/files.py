@@ -1,11 +1,8 @@
 """Jobs' files, in the spool."""
 
-import os
 import shutil
 from collections.abc import Callable, Iterable
 from pathlib import Path
-
-import psutil
 
 from pipeline.index.room import Room
 from pipeline.index.spool import Spool
@@ -34,9 +31,14 @@ class SpoolFiles:
 
     def scratch(self) -> Path:
         self._scratch.mkdir(0o700, exist_ok=True)
-        return self._scratch / str(os.getpid())
+        self._spool.owner.hold()
+        return self._scratch / self._spool.owner.name
 
-    def remove_scratch(self, *, of_the_living: bool) -> None:
-        for folder in self._scratch.glob("[0-9]*"):
-            if of_the_living or (folder.name.isdecimal() and not psutil.pid_exists(int(folder.name))):
+    def remove_abandoned(self) -> None:
+        """The drafts and scratch folders of processes that have ended."""
+        drafts, folders = self._spool.drafts(), list(self._scratch.glob("[0-9a-f]*"))
+        living = self._spool.owner.living()
+        self._spool.remove(name for name, owner in drafts.items() if owner not in living)
+        for folder in folders:
+            if folder.name not in living:
                 shutil.rmtree(folder, ignore_errors=True)

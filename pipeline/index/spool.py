@@ -15,6 +15,7 @@ from pathlib import Path
 import msgspec
 
 from pipeline.core.values import INLINE, Encoded, Pieces
+from pipeline.index.owners import Owner
 
 _INLINE_IN_BULK = 512
 _BULK = 1_000_000
@@ -22,7 +23,7 @@ _ALIGN = 64
 _MAP_FROM = 262_144
 _MOST_MAPS = 256  # Each holds a descriptor for as long as a predictor keeps the array.
 _PUBLISHED = re.compile(r"[0-9a-f]{24}")
-_DRAFT = re.compile(r"[0-9a-f]{24}\.([0-9]+)\.draft")
+_DRAFT = re.compile(r"[0-9a-f]{24}\.([0-9a-f]+)\.draft")
 
 
 class Draft(msgspec.Struct, frozen=True, gc=False):
@@ -38,6 +39,7 @@ class Draft(msgspec.Struct, frozen=True, gc=False):
 class Spool:
     def __init__(self, folder: Path, *, sync: bool) -> None:
         self._folder = str(folder)
+        self.owner = Owner.of(folder.parent / "owners")
         self._sync = sync
         self._maps: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
 
@@ -55,6 +57,7 @@ class Spool:
 
     def _write(self, file: str, values: Sequence[Encoded]) -> list[bytes]:
         places = []
+        self.owner.hold()
         descriptor = os.open(self.draft_path(file), os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
         try:
             offset = 0
@@ -78,6 +81,7 @@ class Spool:
         return places
 
     def create(self, file: str | None = None) -> str:
+        self.owner.hold()
         file = file or os.urandom(12).hex()
         os.close(os.open(self.draft_path(file), os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600))
         return file
@@ -117,9 +121,9 @@ class Spool:
     def published(self) -> list[str]:
         return list(filter(_PUBLISHED.fullmatch, os.listdir(self._folder)))
 
-    def drafts(self) -> dict[str, int]:
-        """Each draft's name and the pid of its writer."""
-        return {match[0]: int(match[1]) for match in map(_DRAFT.fullmatch, os.listdir(self._folder)) if match}
+    def drafts(self) -> dict[str, str]:
+        """Each draft's name and its owner's."""
+        return {match[0]: match[1] for match in map(_DRAFT.fullmatch, os.listdir(self._folder)) if match}
 
     def read(self, file: str, place: bytes) -> Pieces:
         spans = msgspec.msgpack.decode(place, type=list[tuple[int, int]])
@@ -141,7 +145,7 @@ class Spool:
         return [whole[offset - start : offset - start + size] for offset, size in spans]
 
     def draft_path(self, file: str) -> str:
-        return f"{self._folder}/{file}.{os.getpid()}.draft"
+        return f"{self._folder}/{file}.{self.owner.name}.draft"
 
 
 def sync_path(path: str | Path) -> None:

@@ -1,1 +1,1 @@
-"""The index as one SQLite file in WAL mode, shared by the processes of one machine."""
+"""The index in a SQLite file in the state folder, for one machine."""

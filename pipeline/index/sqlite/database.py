@@ -1,46 +1,51 @@
-"""One connection to the index, and the transactions on it."""
+"""One connection to the file, with the write lock and the doorbells beside it."""
 
+import contextlib
 import errno
 import fcntl
 import os
 import time
-from collections.abc import Callable, Iterable, Sequence
+from array import array
+from collections.abc import Callable, Generator, Iterable, Sequence
 from pathlib import Path
-from types import TracebackType
 from typing import Any
 
 import apsw
 import msgspec
 
 from pipeline.core.config import Config
-from pipeline.core.files import File
-from pipeline.core.values import Encoded, length
 from pipeline.index.contract import Busy, DiskFull, LeaseLost
 from pipeline.index.doorbell import RING, Doorbell
 from pipeline.index.files import SpoolFiles
 from pipeline.index.room import Room
-from pipeline.index.spool import Draft, Spool
+from pipeline.index.spool import Spool
+from pipeline.index.sql.database import Database, Transaction
+from pipeline.index.sql.ledger import Ledger
 from pipeline.index.sqlite import schema
-from pipeline.index.sqlite.ledger import Ledger
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_EVENTS = """
+SELECT j.open, j.chain, e.id, e.input, e.path, e.stage, e.data
+FROM jobs j LEFT JOIN events e INDEXED BY events_job ON e.job = j.id AND e.id > ?3
+WHERE j.id = ?1 AND j.token = ?2 ORDER BY e.id
+"""
 
 
-class Database:
+class SqliteDatabase(Database):
+    hands_over = True
+
     def __init__(self, config: Config, *, blocking: bool, clock: Callable[[], float]) -> None:
         state = Path(config.state)
-        self.config = config
+        super().__init__(config, clock)
+        self.name = str(state)
         self.path = state / "index.db"
-        self.clock = clock
         self.blocking = blocking
         self.connection = apsw.Connection(str(self.path), flags=apsw.SQLITE_OPEN_READWRITE | apsw.SQLITE_OPEN_NOMUTEX)
         self.room = Room(state)
         self.spool = Spool(state / "spool", sync=config.durability == "power")
         self.files = SpoolFiles(state, self.spool, self.room, clock)
-        self.stages = list(config.stages.values())
-        self.gathers = [position for position, stage in enumerate(self.stages) if stage.gather]
-        self.bells = [Doorbell(state / "bells" / str(stage)) for stage in range(len(config.stages))]
-        self.endings = Doorbell(state / "bells" / "endings")
+        self._bells = [Doorbell(state / "bells" / str(stage)) for stage in range(len(config.stages))]
+        self._endings = Doorbell(state / "bells" / "endings")
         self.patient = True
         self._decode_ledger = msgspec.msgpack.Decoder(Ledger).decode
         # SQLite's own lock makes its waiters sleep and try again; this one wakes them when it is free.
@@ -67,6 +72,13 @@ class Database:
     def each(self, sql: str, rows: Iterable[Sequence[Any]]) -> None:
         self._cursor.executemany(sql, rows)
 
+    def bound(self, numbers: Iterable[int]) -> object:
+        return apsw.carray(array("q", numbers), flags=apsw.SQLITE_CARRAY_INT64)
+
+    def events(self, job: int, token: str, after: int, enough: int) -> Generator[Any, None, None]:
+        with contextlib.closing(self.connection.execute(_EVENTS, (job, token, after))) as rows:
+            yield from rows
+
     def ledger(self, sql: str = "SELECT content FROM ledger") -> Ledger:
         rows = self.rows(sql)
         return self._decode_ledger(rows[0][0]) if rows else Ledger()
@@ -74,18 +86,61 @@ class Database:
     def now(self, ledger: Ledger) -> float:
         return self.clock() + ledger.clock_offset
 
-    def refers_to(self, file: str) -> bool:
-        sql = "SELECT 1 FROM records WHERE file = ?1 UNION ALL SELECT 1 FROM files WHERE key = ?1 LIMIT 1"
-        return bool(self.rows(sql, (file,)))
+    def begin_reading(self) -> None:
+        self._cursor.execute("BEGIN")
 
-    def draft(self, values: Sequence[Encoded], take_room: Callable[[int, float], None]) -> Draft:
-        """Writes the large ones among the values, before the write lock is taken."""
-        sizes = list(map(length, values))
-        take_room(sum(sizes), self.clock())
+    def end_reading(self) -> None:
+        if self.connection.in_transaction:
+            self._cursor.execute("ROLLBACK")
+
+    def begin(self) -> Ledger:
+        self.lock()
+        self.patient = self.blocking
         try:
-            return self.spool.draft(values, sizes)
-        except OSError as error:
-            raise self.explain(error) from None
+            return self.ledger("BEGIN IMMEDIATE; SELECT content FROM ledger")
+        finally:
+            self.patient = True
+
+    def commit(self, tx: Transaction, litter: Sequence[str]) -> None:
+        if tx.ledger_changed:
+            self.rows("REPLACE INTO ledger VALUES (0, ?); COMMIT", (msgspec.msgpack.encode(tx.ledger),))
+        else:
+            self.rows("COMMIT")
+        self.unlock()
+        for stage in tx.rings:
+            self._bells[stage].ring(tx.messages.get(stage, RING))
+        if tx.ended:
+            self._endings.announce(tx.ended)
+        if litter:
+            with contextlib.suppress(OSError):  # The commit stands, and the search for litter tries again.
+                self.spool.remove(litter)
+
+    def abandon(self, tx: Transaction, error: BaseException) -> BaseException:
+        explained = self.explain(error)
+        try:
+            if self.connection.in_transaction:
+                self.rows("ROLLBACK")
+            if isinstance(explained, DiskFull):  # The same call may be made again.
+                self.spool.retract(tx.attached)
+        finally:
+            self.unlock()
+        if tx.file is not None:
+            self.spool.discard([tx.file])
+            # After any other error the commit may have happened, and the search for litter decides. These cannot
+            # wait for that search: each new try would leave one more copy on a disk that is full already.
+            if isinstance(explained, DiskFull | LeaseLost):
+                self.spool.remove([tx.file])
+        return explained
+
+    def bell(self, stage: int) -> Doorbell:
+        return self._bells[stage]
+
+    def endings_bell(self) -> Doorbell:
+        return self._endings
+
+    def wake(self) -> None:
+        for bell in self._bells:
+            bell.ring()
 
     def lock(self) -> None:
         try:
@@ -97,7 +152,6 @@ class Database:
         fcntl.flock(self._lock, fcntl.LOCK_UN)
 
     def explain(self, error: BaseException) -> BaseException:
-        """The contract's error for one of SQLite's or the system's."""
         if isinstance(error, apsw.BusyError):
             return Busy()
         if isinstance(error, apsw.CorruptError | apsw.NotADBError | msgspec.DecodeError):
@@ -113,105 +167,5 @@ class Database:
     def close(self) -> None:
         self.connection.close()
         os.close(self._lock)
-        for bell in [*self.bells, self.endings]:
+        for bell in [*self._bells, self._endings]:
             bell.close()
-
-
-class Reading:
-    """Several reads that see one state of the index. It never waits for a writer."""
-
-    def __init__(self, db: Database) -> None:
-        self._db = db
-
-    def __enter__(self) -> Database:
-        self._db.rows("BEGIN")
-        return self._db
-
-    def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
-        if self._db.connection.in_transaction:
-            self._db.rows("ROLLBACK")
-        if error is not None:
-            raise self._db.explain(error)
-
-
-class Transaction:
-    """One write. It collects what must follow its commit: doorbells to ring, and files to remove."""
-
-    ledger: Ledger
-    now: float
-
-    def __init__(self, db: Database, draft: Draft | None = None) -> None:
-        self.db = db
-        self._draft = draft
-        self.ledger_changed = True
-        self.rings: set[int] = set()
-        self.messages: dict[int, bytes] = {}
-        """What some of those rings say."""
-        self.ended: list[str] = []
-        """The ids of jobs that have ended, or have new events."""
-        self.released: set[str] = set()
-        """Files that some record no longer refers to."""
-        self._attached: list[str] = []
-
-    def __enter__(self) -> "Transaction":
-        db = self.db
-        try:
-            db.lock()
-            db.patient = db.blocking
-            self.ledger = db.ledger("BEGIN IMMEDIATE; SELECT content FROM ledger")
-            if self._draft is not None and self._draft.file is not None:
-                db.spool.publish([self._draft.file])
-                self.released.add(self._draft.file)
-        except BaseException as error:
-            raise self._abandon(error) from None
-        finally:
-            db.patient = True
-        self.now = db.now(self.ledger)
-        return self
-
-    def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
-        db = self.db
-        if error is not None:
-            raise self._abandon(error)
-        try:
-            litter = [file for file in self.released if not db.refers_to(file)] if self.released else None
-            if self.ledger_changed:
-                self.ledger.clock = self.now
-                db.rows("REPLACE INTO ledger VALUES (0, ?); COMMIT", (msgspec.msgpack.encode(self.ledger),))
-            else:
-                db.rows("COMMIT")
-        except BaseException as failure:
-            raise self._abandon(failure) from None
-        db.unlock()
-        for stage in self.rings:
-            db.bells[stage].ring(self.messages.get(stage, RING))
-        if self.ended:
-            db.endings.announce(self.ended)
-        if litter:
-            db.spool.remove(litter)
-
-    def attach(self, job: int, files: Sequence[File]) -> None:
-        """Makes drafts the job's files. Its caller may fetch them later, so it is no longer brief."""
-        keys = [file.key for file in files]
-        self._attached += keys
-        self.db.spool.publish(keys)
-        self.db.each("INSERT INTO files VALUES (?, ?, ?)", [(file.key, job, file.name) for file in files])
-        self.db.rows("UPDATE jobs SET brief = 0 WHERE id = ?", (job,))
-
-    def _abandon(self, error: BaseException) -> BaseException:
-        db = self.db
-        explained = db.explain(error)
-        try:
-            if db.connection.in_transaction:
-                db.rows("ROLLBACK")
-            if isinstance(explained, DiskFull):  # The same call may be made again.
-                db.spool.retract(self._attached)
-        finally:
-            db.unlock()
-        if self._draft is not None and self._draft.file is not None:
-            db.spool.discard([self._draft.file])
-            # After any other error the commit may have happened, and the search for litter decides. These cannot
-            # wait for that search: each new try would leave one more copy on a disk that is full already.
-            if isinstance(explained, DiskFull | LeaseLost):
-                db.spool.remove([self._draft.file])
-        return explained

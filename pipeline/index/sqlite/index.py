@@ -13,29 +13,30 @@ import msgspec
 from pipeline.core.config import Config
 from pipeline.core.errors import SetupError
 from pipeline.index.spool import Spool, sync_path
-from pipeline.index.sqlite import schema
-from pipeline.index.sqlite.database import Database
-from pipeline.index.sqlite.intake import SqliteIntake
-from pipeline.index.sqlite.queue import SqliteQueue
-from pipeline.index.sqlite.upkeep import SqliteUpkeep
-from pipeline.index.sqlite.views import SqliteViews
-from pipeline.index.sqlite.webhooks import SqliteWebhooks
+from pipeline.index.sql.index import SqlIndex
+from pipeline.index.sqlite import housework, schema
+from pipeline.index.sqlite.database import SqliteDatabase
 
 _SMALLEST_PAGE = 512
+_SEARCH_EVERY = 60.0
 
 
-class SqliteIndex(SqliteQueue, SqliteIntake, SqliteViews, SqliteWebhooks, SqliteUpkeep):
+class SqliteIndex(SqlIndex):
     """A handle on an index that `prepare` has made ready. Unless `blocking`, a write raises Busy rather than wait."""
 
-    def __init__(self, config: Config, *, blocking: bool = True, clock: Callable[[], float] = time.monotonic) -> None:
-        db = Database(config, blocking=blocking, clock=clock)
-        db.configure()
-        self.files = db.files
-        for part in (SqliteQueue, SqliteIntake, SqliteViews, SqliteWebhooks, SqliteUpkeep):
-            part.__init__(self, db)
+    _db: SqliteDatabase
 
-    def close(self) -> None:
-        self._db.close()
+    def __init__(self, config: Config, *, blocking: bool = True, clock: Callable[[], float] = time.monotonic) -> None:
+        db = SqliteDatabase(config, blocking=blocking, clock=clock)
+        db.configure()
+        super().__init__(db)
+
+    def tidy(self) -> None:
+        db = self._db
+        if db.clock() >= self._search_at:  # First, because it needs no room and may make some for the rest.
+            self._search_at = db.clock() + _SEARCH_EVERY
+            housework.remove_litter(db)
+        housework.checkpoint(db)
 
 
 def prepare(config: Config) -> None:
@@ -76,7 +77,7 @@ def _bring_up_to_date(config: Config, path: Path) -> None:
     if path.is_file() and path.stat().st_size < _SMALLEST_PAGE:
         # SQLite could take it for a new database, and delete the WAL beside it.
         raise schema.damaged(path, "it is empty or cut short")
-    with contextlib.closing(Database(config, blocking=True, clock=time.monotonic)) as db:
+    with contextlib.closing(SqliteDatabase(config, blocking=True, clock=time.monotonic)) as db:
         try:
             db.connection.config(apsw.SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, 1)  # A file that is refused stays as it is.
             schema.migrate(db.connection, path)

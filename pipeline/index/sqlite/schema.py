@@ -13,7 +13,7 @@ _SAFE_SQLITE = (3, 51, 3)  # Earlier ones can lose commits when processes write 
 _CHECK_SECONDS = 0.5
 
 _FORMAT_1 = """
--- One row, in msgpack: see ledger.py.
+-- One row, in msgpack: see sql/ledger.py.
 CREATE TABLE ledger (id INTEGER PRIMARY KEY CHECK (id = 0), content BLOB NOT NULL);
 
 -- Each list of stage names that jobs were accepted for, and the positions of those that gather, in JSON.

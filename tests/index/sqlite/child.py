@@ -1,5 +1,6 @@
 """What tests run in a process of its own: `python -m tests.index.sqlite.child FUNCTION STATE`."""
 
+import contextlib
 import json
 import os
 import resource
@@ -15,22 +16,36 @@ from tests.index.rig import Rig, Take, stages, values
 from tests.index.sqlite.opening import connect
 
 
+@contextlib.contextmanager
+def started(function, state):
+    """It calls the function when it is sent a byte, and is killed afterwards."""
+    command = [sys.executable, "-m", __name__, function.__name__, str(state)]
+    with subprocess.Popen(
+        command, cwd=Path(__file__).parents[3], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+    ) as child:
+        try:
+            os.read(child.stdout.fileno(), 1)
+            yield child
+        finally:
+            child.kill()
+
+
 def run_together(function, state, count=1):
     """Lets the processes go once all have started, and gives what each returned."""
-    command = [sys.executable, "-m", __name__, function.__name__, str(state)]
-    options = {"cwd": Path(__file__).parents[3], "stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    children = [subprocess.Popen(command, **options) for _ in range(count)]
-    try:
-        for child in children:
-            child.stdout.read(1)
+    with contextlib.ExitStack() as stack:
+        children = [stack.enter_context(started(function, state)) for _ in range(count)]
         for child in children:
             os.write(child.stdin.fileno(), b"!")
         outputs = [child.communicate()[0] for child in children]
-    finally:
-        for child in children:
-            child.kill()
     assert [child.returncode for child in children] == [0] * count
     return list(map(json.loads, outputs))
+
+
+def leave_files(state):
+    files = SqliteIndex(Config(state=state, stages=stages("one", "two"))).files
+    files.scratch().mkdir()
+    print(json.dumps([str(files.create()[1]), str(files.scratch())]), flush=True)
+    os.read(0, 1)
 
 
 def open_and_close(state):

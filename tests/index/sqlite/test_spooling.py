@@ -1,11 +1,13 @@
+import json
 import mmap
 import os
-import subprocess
+from pathlib import Path
 
 import pytest
 
 from pipeline.index.contract import LeaseLost
 from tests.index.rig import BROKEN, content, new_job
+from tests.index.sqlite import child
 
 LARGE, MAPPED = b"x" * 20_000, b"y" * 300_000
 
@@ -52,16 +54,27 @@ def test_many_middling_values_share_one_file(rig, spooled):
 
 
 def test_litter_is_removed_and_nothing_else(rig, state, spooled):
-    with subprocess.Popen(["true"]) as dead:
-        pass
     rig.submit(LARGE)
-    for name in (f"{'a' * 24}.{os.getpid()}.draft", "notes", "notes.draft"):
+    rig.index.files.create()
+    for name in ("notes", "notes.draft"):
         (state / "spool" / name).touch()
     wanted = spooled()
-    for name in ("b" * 24, f"{'c' * 24}.{dead.pid}.draft"):
+    for name in ("b" * 24, f"{'c' * 24}.{os.getpid()}.draft"):
         (state / "spool" / name).touch()
     rig.index.tidy()
     assert spooled() == wanted
+
+
+def test_drafts_and_scratch_last_as_long_as_their_process_whoever_starts(rig, state, spooled):
+    with child.started(child.leave_files, state) as process:
+        os.write(process.stdin.fileno(), b"!")
+        left = list(map(Path, json.loads(process.stdout.readline())))
+        rig.restart()
+        rig.index.tidy()
+        assert [path.exists() for path in left] == [True, True]
+    rig.restart()
+    assert [path.exists() for path in left] == [False, False]
+    assert os.listdir(state / "owners") == []
 
 
 @pytest.mark.parametrize("value", [LARGE, MAPPED], ids=["read", "mapped"])

@@ -8,18 +8,13 @@ import msgspec
 from pipeline.core.jobs import Event, Events
 from pipeline.core.records import Batch, Chunk, Record
 from pipeline.core.states import Mark
-from pipeline.index.sqlite import splits
-from pipeline.index.sqlite.database import Database, Transaction
-from pipeline.index.sqlite.ids import parts, public_id
+from pipeline.index.sql import splits
+from pipeline.index.sql.database import Database, Transaction
+from pipeline.index.sql.ids import parts, public_id
 
 _PAGE_BYTES = 128_000
 _BYTES_BESIDE_DATA = 200
 _INSERT = "INSERT INTO events (job, input, path, stage, data) VALUES (?, ?, ?, ?, ?)"
-_READ = """
-SELECT j.open, j.chain, e.id, e.input, e.path, e.stage, e.data
-FROM jobs j LEFT JOIN events e INDEXED BY events_job ON e.job = j.id AND e.id > ?3
-WHERE j.id = ?1 AND j.token = ?2 ORDER BY e.id
-"""
 
 
 class Senders:
@@ -49,7 +44,7 @@ def void(tx: Transaction, records: Sequence[Record]) -> None:
     for record in records:
         id, address = _address(tx.db, record)
         tx.db.rows(_INSERT, (*address, None))
-        tx.db.rows("UPDATE records SET marks = marks & ~? WHERE id = ?", (Mark.STREAMED, record.id))
+        tx.db.rows("UPDATE records SET marks = marks & ? WHERE id = ?", (~Mark.STREAMED, record.id))
         tx.ended.append(id)
 
 
@@ -57,7 +52,7 @@ def read(db: Database, id: str, after: int, stages_of: Callable[[int], Sequence[
     """One statement, so that no event can come between reading the last and seeing that the job has ended."""
     events: list[Event] = []
     size, open = 0, None
-    with contextlib.closing(db.connection.execute(_READ, (*parts(id), after))) as rows:
+    with contextlib.closing(db.events(*parts(id), after, _PAGE_BYTES)) as rows:
         for open, chain, number, index, path, stage, data in rows:  # noqa: B007 - `open` is read below
             if size > _PAGE_BYTES:
                 return Events(events, has_more=True, has_ended=False)

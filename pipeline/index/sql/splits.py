@@ -4,7 +4,7 @@ import msgspec
 from msgspec import Struct
 
 from pipeline.core.records import Record
-from pipeline.index.sqlite.database import Database
+from pipeline.index.sql.database import Database
 
 
 class Split(Struct, frozen=True, gc=False):

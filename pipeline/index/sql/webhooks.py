@@ -8,8 +8,8 @@ import msgspec
 from pipeline.core.jobs import Note
 from pipeline.core.text import timestamp
 from pipeline.core.webhooks import Webhook
-from pipeline.index.sqlite.database import Database, Reading, Transaction
-from pipeline.index.sqlite.ids import public_id
+from pipeline.index.sql.database import Database, Reading, Transaction
+from pipeline.index.sql.ids import public_id
 
 _NOTICES_KEPT = 100
 _DUE = """
@@ -18,7 +18,7 @@ WHERE receiver = ? AND w.due <= ? ORDER BY w.due LIMIT ?
 """
 
 
-class SqliteWebhooks:
+class SqlWebhooks:
     def __init__(self, db: Database) -> None:
         self._db = db
 

@@ -4,7 +4,7 @@ from array import array
 from collections.abc import Collection, Iterable
 
 from pipeline.index.contract import LeaseLost
-from pipeline.index.sqlite.ledger import Claim, Ledger
+from pipeline.index.sql.ledger import Claim, Ledger
 
 
 def of(ledger: Ledger, worker: str) -> dict[int, Claim]:

@@ -11,9 +11,8 @@ from pipeline.core.jobs import UnknownFunction
 from pipeline.core.records import Batch, Idle, Record, Worker
 from pipeline.core.states import Code, Failure, Mark
 from pipeline.core.values import decode_portable
-from pipeline.index.sqlite import claims, fan, moves, streams
-from pipeline.index.sqlite.database import Transaction
-from pipeline.index.sqlite.ids import bound
+from pipeline.index.sql import claims, fan, moves, streams
+from pipeline.index.sql.database import Transaction
 
 _WIDER = 8
 """Where records cannot all share a batch, this many times as many are looked at."""
@@ -58,7 +57,7 @@ def batch_of(tx: Transaction, number: int, records: list[Record], function: str)
         return Batch(number, tx.now, records)
     db = tx.db
     streams.void(tx, [record for record in records if record.marks & Mark.STREAMED])
-    jobs = bound({record.job for record in records})
+    jobs = db.bound({record.job for record in records})
     params = dict(db.rows("SELECT job, params FROM carray(?) c CROSS JOIN options ON job = c.value", (jobs,)))
     whole = [replace(r, value=fan.values_of(db, r)) if r.marks & Mark.GATHERED else r for r in records]
     return Batch(number, tx.now, whole, function, [params.get(record.job, b"") for record in records])
@@ -85,7 +84,7 @@ def _like_the_first(tx: Transaction, worker: Worker, rows: Sequence[Any]) -> tup
     telling = Mark.NAMED | (Mark.PARAMS if names else 0)
     ids = [row[0] for row in rows if row[4] & telling]
     sql = "SELECT id, job FROM carray(?) c CROSS JOIN records ON id = c.value"
-    jobs = dict(db.rows(sql, (bound(ids),))) if ids else {}
+    jobs = dict(db.rows(sql, (db.bound(ids),))) if ids else {}
     kinds: dict[int | None, _Kind | None] = {None: _kind("", {}, names)}
     for job in set(jobs.values()):
         [(function, params)] = db.rows("SELECT function, params FROM options WHERE job = ?", (job,))

@@ -11,21 +11,21 @@ from pipeline.core.records import Worker
 from pipeline.core.states import Failure, State
 from pipeline.core.tally import Snapshot, StageNow
 from pipeline.index.spool import SpooledValue
-from pipeline.index.sqlite import claims, roster, streams
-from pipeline.index.sqlite.database import Database, Reading
-from pipeline.index.sqlite.ids import bound, number_of, parts, public_id
-from pipeline.index.sqlite.queue import read_example
+from pipeline.index.sql import claims, roster, streams
+from pipeline.index.sql.database import Database, Reading
+from pipeline.index.sql.ids import number_of, parts, public_id
+from pipeline.index.sql.queue import read_example
 
 _JOB = "j.id, j.token, j.chain, j.total, j.open, j.state, j.created_at, j.finished_at, j.has_options"
 _BY_NUMBER = "carray(?) c CROSS JOIN jobs j ON j.id = c.value"
 _RESULTS = f"""
-SELECT r.job, r.stage, r.size, r.trail, r.failure, r.file, iif(r.state = 1, r.value, NULL)
+SELECT r.job, r.stage, r.size, r.trail, r.failure, r.file, CASE r.state WHEN 1 THEN r.value END
 FROM {_BY_NUMBER} CROSS JOIN records r ON r.id >= j.id AND r.id < j.id + j.total
 """
 _LANE = "FROM records INDEXED BY records_queue WHERE state = 0 AND stage = ?1 AND priority = ?2"
 _ABOVE_ALL = 1 << 62
 _AHEAD = f"""
-SELECT (SELECT count(*) FROM (SELECT 1 {_LANE} AND turn < ?3 LIMIT ?4)),
+SELECT (SELECT count(*) FROM (SELECT 1 {_LANE} AND turn < ?3 LIMIT ?4) AS ahead),
     (SELECT min(turn) {_LANE}), (SELECT max(turn) {_LANE})
 """
 _HELD_AHEAD = """
@@ -33,7 +33,7 @@ SELECT count(*) FROM carray(?) c CROSS JOIN records r ON r.id = c.value WHERE (-
 """
 
 
-class SqliteViews:
+class SqlViews:
     def __init__(self, db: Database) -> None:
         self._db = db
         self._chains: dict[int, tuple[str, ...]] = {}
@@ -43,7 +43,7 @@ class SqliteViews:
             return []
         wanted = set(ids)
         with Reading(self._db) as db:
-            rows = db.rows(f"SELECT {_JOB} FROM {_BY_NUMBER}", (bound(set(map(number_of, wanted))),))
+            rows = db.rows(f"SELECT {_JOB} FROM {_BY_NUMBER}", (db.bound(set(map(number_of, wanted))),))
             jobs = self._jobs(rows, self._results([row[0] for row in rows if not row[4]]))
         return [job for job in jobs if job.id in wanted]
 
@@ -51,7 +51,7 @@ class SqliteViews:
         if not ids:
             return []
         with Reading(self._db) as db:
-            rows = db.rows(f"SELECT j.token, j.id FROM {_BY_NUMBER} WHERE open", (bound(map(number_of, ids)),))
+            rows = db.rows(f"SELECT j.token, j.id FROM {_BY_NUMBER} WHERE open > 0", (db.bound(map(number_of, ids)),))
         open = {public_id(*row) for row in rows}
         return [id for id in ids if id not in open]
 
@@ -69,17 +69,17 @@ class SqliteViews:
             below = _ABOVE_ALL if start is None else min(max(start + 1, 0), _ABOVE_ALL)
             numbers = _numbers(db, status, below, limit + 1)
             for at in range(0, len(numbers), limit + 1):
-                rows = db.rows(f"SELECT {_JOB} FROM {_BY_NUMBER}", (bound(numbers[at : at + limit + 1]),))
+                rows = db.rows(f"SELECT {_JOB} FROM {_BY_NUMBER}", (db.bound(numbers[at : at + limit + 1]),))
                 jobs += [job for job in self._jobs(rows, {}) if status in (None, job.status)]
                 if len(jobs) > limit:
                     return Page(jobs[:limit], number_of(jobs[limit].id))
         return Page(jobs, None)
 
     def endings_bell(self) -> int:
-        return self._db.endings.descriptor
+        return self._db.endings_bell().descriptor
 
     def endings(self) -> list[str]:
-        return self._db.endings.answer().decode().split()
+        return self._db.endings_bell().answer().decode().split()
 
     def workers(self) -> list[Worker]:
         with Reading(self._db) as db:
@@ -108,7 +108,7 @@ class SqliteViews:
     def _results(self, numbers: Sequence[int]) -> dict[int, list[Result]]:
         results: dict[int, list[Result]] = {number: [] for number in numbers}
         if numbers:
-            for job, stage, size, trail, failure, file, outcome in self._db.rows(_RESULTS, (bound(numbers),)):
+            for job, stage, size, trail, failure, file, outcome in self._db.rows(_RESULTS, (self._db.bound(numbers),)):
                 if failure is not None:
                     outcome = msgspec.msgpack.decode(failure, type=Failure)
                 elif file is not None:
@@ -156,7 +156,7 @@ class _Line:
         """How many waiting inputs go before a job, or None if it has begun. The cost does not grow with the queue."""
         db, held = self._db, self._held
         # A batch always takes the oldest record, so a large job that has begun shows it near its start.
-        sql = "SELECT priority, max(stage) FROM records WHERE id >= ? AND id < ?"
+        sql = "SELECT max(priority), max(stage) FROM records WHERE id >= ? AND id < ?"
         [(priority, furthest)] = db.rows(sql, (number, number + min(total, EXACT_POSITIONS)))
         if furthest or any(number <= id < number + total for id in held):
             return None
@@ -166,14 +166,14 @@ class _Line:
             ahead = max(ahead, round((self._lanes[priority] - 1) * (number - first) / (last - first)))
         ahead += sum(count for lane, count in self._lanes.items() if lane > priority)
         if held:
-            ahead -= db.rows(_HELD_AHEAD, (bound(held), -priority, number))[0][0]
+            ahead -= db.rows(_HELD_AHEAD, (db.bound(held), -priority, number))[0][0]
         return int(ahead)
 
 
 def _numbers(db: Database, status: Status | None, below: int, limit: int) -> list[int]:
     """Row numbers, highest first, among which are at least the next `limit` jobs with that status."""
     if status in ("queued", "running"):
-        source, limit = "INDEXED BY jobs_due WHERE phase = 0", -1
+        source, limit = "INDEXED BY jobs_due WHERE phase = 0", _ABOVE_ALL
     elif status is None:
         source = "WHERE true"
     else:

@@ -11,16 +11,16 @@ from pipeline.core.jobs import Admission, KeyReused, NewJob, Options, QueueFull,
 from pipeline.core.states import Code, Failure, Mark, State
 from pipeline.index.contract import Conflict
 from pipeline.index.spool import Draft
-from pipeline.index.sqlite import claims, handing, moves
-from pipeline.index.sqlite.database import Database, Transaction
-from pipeline.index.sqlite.ids import TOKEN_LENGTH, parts, public_id
-from pipeline.index.sqlite.ledger import Ledger
+from pipeline.index.sql import claims, handing, moves
+from pipeline.index.sql.database import Database, Transaction
+from pipeline.index.sql.ids import TOKEN_LENGTH, parts, public_id
+from pipeline.index.sql.ledger import Ledger
 
 _INSERT_JOB = """
 INSERT INTO jobs (
     id, token, chain, total, open, state, brief, phase, due, opened, queue_timeout, created_at,
     key, fingerprint, has_options
-) VALUES (?1, ?2, ?3, ?4, ?4, 0, ?5, 0, ?6 + ?7, ?6, ?7, ?8, ?9, ?10, ?11)
+) VALUES (?1, ?2, ?3, ?4, ?4, 0, ?5, 0, ?6, ?7, ?8, ?9, ?10, ?11, ?12)
 """
 _INSERT_RECORD = """
 INSERT INTO records (id, turn, job, stage, priority, deadline, since, size, file, value, marks)
@@ -28,7 +28,7 @@ VALUES (?1, ?1, ?2, 0, ?3, ?4, ?5, ?6, ?7, ?8, ?9)
 """
 
 
-class SqliteIntake:
+class SqlIntake:
     def __init__(self, db: Database) -> None:
         self._db = db
 
@@ -78,7 +78,7 @@ class SqliteIntake:
     def keep(self, ids: Collection[str]) -> None:
         with Transaction(self._db):
             self._db.each(
-                "UPDATE jobs SET brief = 0, phase = iif(phase = 1, 2, phase) WHERE id = ? AND token = ?",
+                "UPDATE jobs SET brief = 0, phase = CASE phase WHEN 1 THEN 2 ELSE phase END WHERE id = ? AND token = ?",
                 map(parts, ids),
             )
 
@@ -115,7 +115,7 @@ class _Group:
         ledger.count(0, job.priority, total, sum(draft.sizes[start:end]))
         marks = self._keep_options(number, options) if options else 0
         brief = job.brief and not (options and options.files)
-        times = now, job.queue_timeout, self._created_at
+        times = now + job.queue_timeout, now, job.queue_timeout, self._created_at
         self._jobs.append((number, token, ledger.chain, total, brief, *times, key, job.fingerprint, bool(options)))
         shared = number, job.priority, now + job.queue_timeout, now
         for at in range(start, end):

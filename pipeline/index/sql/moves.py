@@ -14,9 +14,9 @@ from pipeline.core.tally import SECONDS
 from pipeline.core.text import encodable
 from pipeline.core.values import Stored
 from pipeline.index.spool import Draft, SpooledValue
-from pipeline.index.sqlite import claims, handing, splits, webhooks
-from pipeline.index.sqlite.database import Database, Transaction
-from pipeline.index.sqlite.ids import bound, public_id
+from pipeline.index.sql import claims, handing, splits, webhooks
+from pipeline.index.sql.database import Database, Transaction
+from pipeline.index.sql.ids import public_id
 
 OPEN, BRIEF, KEPT, OWING = range(4)
 """A job's phases."""
@@ -36,7 +36,7 @@ _UNSUCCESSFUL = State.TIMED_OUT, State.CANCELLED
 
 
 def records_by_id(db: Database, ids: Collection[int]) -> list[Record]:
-    return _records(db, f"SELECT {_RECORD} FROM {_BY_ID}", (bound(ids),)) if ids else []
+    return _records(db, f"SELECT {_RECORD} FROM {_BY_ID}", (db.bound(ids),)) if ids else []
 
 
 def open_records(db: Database, inputs: tuple[int, int]) -> list[Record]:
@@ -53,7 +53,7 @@ def stored(db: Database, file: str | None, value: bytes) -> Stored:
 
 
 def _records_in(db: Database, spans: Iterable[tuple[int, int]], states: tuple[State, State]) -> list[Record]:
-    sql = f"SELECT {_RECORD} FROM records r WHERE id >= ? AND id < ? AND state BETWEEN ? AND ?"
+    sql = f"SELECT {_RECORD} FROM records r WHERE id >= ? AND id < ? AND state BETWEEN ? AND ? ORDER BY id"
     return [record for span in spans for record in _records(db, sql, (*span, *states))]
 
 
@@ -101,7 +101,7 @@ def fail(tx: Transaction, records: Sequence[Record], failure: Failure) -> None:
     ended = [record for record in records if not record.parent]
     parts = [record for record in records if record.parent]
     if parts:  # One may have been cancelled for a sibling, earlier in this transaction.
-        open = db.rows(f"SELECT id FROM {_BY_ID} WHERE state = 0", (bound(part.id for part in parts),))
+        open = db.rows(f"SELECT id FROM {_BY_ID} WHERE state = 0", (db.bound(part.id for part in parts),))
         ids = {id for (id,) in open}
         parts = [part for part in parts if part.id in ids]
     _stop(tx, ended + parts, failure)
@@ -174,7 +174,8 @@ def forget(tx: Transaction, spans: Sequence[tuple[int, int]]) -> None:
 
 def delete_records(tx: Transaction, spans: Sequence[tuple[int, int]]) -> None:
     for span in spans:
-        files = tx.db.rows("SELECT file FROM records WHERE id >= ? AND id < ? AND file IS NOT NULL", span)
+        # With IS NOT NULL, PostgreSQL might go through the whole of records_file.
+        files = tx.db.rows("SELECT file FROM records WHERE id >= ? AND id < ? AND coalesce(file, '') <> ''", span)
         tx.released.update(file for (file,) in files)
     tx.db.each("DELETE FROM records WHERE id >= ? AND id < ?", spans)
 
@@ -211,7 +212,7 @@ def settle_jobs(tx: Transaction, counts: Mapping[int, int], state: int) -> None:
     tx.ledger.inputs -= sum(counts.values())
     now, finished_at, tally = tx.now, time.time(), tx.ledger.tally
     going, ended, seconds = [], [], []
-    for job, token, open, worst, brief, opened, has_options in tx.db.rows(_JOBS, (bound(counts),)):
+    for job, token, open, worst, brief, opened, has_options in tx.db.rows(_JOBS, (tx.db.bound(counts),)):
         worst = worst if worst > state else int(state)
         if open > counts[job]:
             going.append((open - counts[job], worst, job))

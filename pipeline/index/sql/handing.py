@@ -14,8 +14,8 @@ import msgspec
 from pipeline.core.backlog import BATCH_BYTES
 from pipeline.core.records import Batch, Record
 from pipeline.index.doorbell import RING
-from pipeline.index.sqlite import claims
-from pipeline.index.sqlite.database import Transaction
+from pipeline.index.sql import claims
+from pipeline.index.sql.database import Transaction
 
 _LENGTH = 4
 

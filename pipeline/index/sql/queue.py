@@ -11,15 +11,15 @@ from pipeline.core.files import File
 from pipeline.core.records import Batch, Chunk, Example, Idle, Report, Worker, leaves
 from pipeline.core.states import Cause, Loss
 from pipeline.index.spool import Draft
-from pipeline.index.sqlite import chains, claims, finishing, handing, moves, picking, roster
-from pipeline.index.sqlite.database import Database, Reading, Transaction
-from pipeline.index.sqlite.ledger import Standing
-from pipeline.index.sqlite.streams import Senders
+from pipeline.index.sql import chains, claims, finishing, handing, moves, picking, roster
+from pipeline.index.sql.database import Database, Reading, Transaction
+from pipeline.index.sql.ledger import Standing
+from pipeline.index.sql.streams import Senders
 
 _REGISTER = "INSERT INTO workers VALUES (?, ?, 0) ON CONFLICT (name) DO UPDATE SET account = excluded.account"
 
 
-class SqliteQueue:
+class SqlQueue:
     def __init__(self, db: Database) -> None:
         self._db = db
         # A worker may come back through another handle, whose claims must not have the numbers of this one's.
@@ -59,7 +59,7 @@ class SqliteQueue:
         db = self._db
         draft = self._draft(report)
         if then is not None:
-            db.bells[worker.stage].answer()  # The claim below sees whatever it rang for.
+            db.bell(worker.stage).answer()  # The claim below sees whatever it rang for.
         self._senders = None
         with Transaction(db, draft) as tx:
             held = claims.close(tx.ledger, worker.name, batch.number)
@@ -91,13 +91,13 @@ class SqliteQueue:
         return held
 
     def wait(self, worker: Worker, seconds: float) -> Batch | None:
-        batch = handing.batch_in(self._db.bells[worker.stage].wait(seconds), self._offered.get(worker.name, 0))
+        batch = handing.batch_in(self._db.bell(worker.stage).wait(seconds), self._offered.get(worker.name, 0))
         if batch is not None:
             self._heard[worker.name] = self._offered.pop(worker.name)
         return batch
 
     def bell(self, stage: int) -> int:
-        return self._db.bells[stage].descriptor
+        return self._db.bell(stage).descriptor
 
     def example(self, stage: int) -> Example | None:
         with Reading(self._db) as db:
@@ -107,6 +107,7 @@ class SqliteQueue:
         return None if is_coming else Example()
 
     def leave_example(self, stage: int, example: Example, files: Sequence[File] = ()) -> None:
+        self._db.spool.sync(file.key for file in files)
         with Transaction(self._db) as tx:
             before = read_example(tx.db, stage)
             if before is None or before.code != example.code or not before.values:
@@ -157,7 +158,7 @@ class SqliteQueue:
 
     def _leave_offer(self, tx: Transaction, worker: Worker, chooser: Chooser) -> None:
         load = tx.ledger.loads[worker.stage]
-        if load.workers == 1 and (offer := chooser.offer) is not None:
+        if load.workers == 1 and tx.db.hands_over and (offer := chooser.offer) is not None:
             self._offered[worker.name] = self._last_claim = self._last_claim + 1
             load.standing, tx.ledger_changed = Standing(worker.name, self._last_claim, offer), True
 

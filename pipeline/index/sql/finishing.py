@@ -8,8 +8,8 @@ from pipeline.core import trail
 from pipeline.core.records import Batch, Record, Report
 from pipeline.core.states import Failure, Loss, Mark
 from pipeline.index.spool import Draft
-from pipeline.index.sqlite import fan, moves
-from pipeline.index.sqlite.database import Transaction
+from pipeline.index.sql import fan, moves
+from pipeline.index.sql.database import Transaction
 
 
 def apply(tx: Transaction, batch: Batch, report: Report, draft: Draft, held: Collection[int]) -> list[float]:

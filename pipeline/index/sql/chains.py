@@ -4,8 +4,8 @@ import msgspec
 
 from pipeline.core.errors import SetupError
 from pipeline.core.tally import StageTally
-from pipeline.index.sqlite.database import Transaction
-from pipeline.index.sqlite.ledger import Load
+from pipeline.index.sql.database import Transaction
+from pipeline.index.sql.ledger import Load
 
 
 def adopt(tx: Transaction, *, is_alone: bool) -> None:
@@ -16,7 +16,7 @@ def adopt(tx: Transaction, *, is_alone: bool) -> None:
         require_own(tx)
     if served is not None and ledger.inputs:
         raise SetupError(
-            f"{ledger.inputs} unfinished inputs in {db.path.parent} were accepted for the stages {_spelt(*served)}, "
+            f"{ledger.inputs} unfinished inputs in {db.name} were accepted for the stages {_spelt(*served)}, "
             f"but the stages are now {_spelt(*chain)}. Put the earlier files back and let "
             "those jobs end, or start once with --cancel-unfinished. Nothing was changed."
         )

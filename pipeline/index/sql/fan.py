@@ -10,9 +10,9 @@ from pipeline.core import trail
 from pipeline.core.records import Early, Output, Parts, Record
 from pipeline.core.states import Code, Failure, Mark, State
 from pipeline.core.values import Stored
-from pipeline.index.sqlite import moves, splits
-from pipeline.index.sqlite.database import Database, Transaction
-from pipeline.index.sqlite.splits import Split
+from pipeline.index.sql import moves, splits
+from pipeline.index.sql.database import Database, Transaction
+from pipeline.index.sql.splits import Split
 
 PARTS_A_TURN = 16
 """An input's parts queue as if they had been submitted this many at a time, between the inputs that come after it."""
@@ -52,7 +52,7 @@ def stops_at(db: Database, passed: int) -> int:
 
 
 def values_of(db: Database, record: Record) -> tuple[Stored, ...]:
-    sql = f"SELECT file, value FROM records WHERE {_IN_SPAN}"
+    sql = f"SELECT file, value FROM records WHERE {_IN_SPAN} ORDER BY id"
     return tuple(moves.stored(db, *row) for row in db.rows(sql, splits.read(db, record.id).span))
 
 
@@ -129,7 +129,7 @@ def _open(tx: Transaction, record: Record, turn: int, parts: list[Placed]) -> No
 def _close(tx: Transaction, own: Split, kin: Record) -> None:
     """Reopens the record that was split. `kin` is any record of the same input."""
     db, stage = tx.db, stops_at(tx.db, own.passed)
-    rows = db.rows(f"SELECT trail, sum(size) FROM records WHERE {_IN_SPAN} GROUP BY trail", own.span)
+    rows = db.rows(f"SELECT trail, CAST(sum(size) AS BIGINT) FROM records WHERE {_IN_SPAN} GROUP BY trail", own.span)
     size, past = sum(row[1] for row in rows), trail.merged([row[0] for row in rows] or [kin.trail], stage)
     marks = kin.marks & Mark.LASTING | Mark.GATHERED
     if stage == len(db.stages):
@@ -144,7 +144,7 @@ def _let_pass(tx: Transaction, id: int, gather: int, kin: Record) -> None:
     """A gather closes the innermost Many, so those around it close later, and their parts go through it one by one."""
     while id and (outer := splits.read(tx.db, id)).passed < gather:
         sizes = tx.db.rows(
-            f"UPDATE records SET state = 0, since = ? WHERE {_IN_SPAN} AND state = ? AND NOT marks & ? RETURNING size",
+            f"UPDATE records SET state = 0, since = ? WHERE {_IN_SPAN} AND state = ? AND marks & ? = 0 RETURNING size",
             (tx.now, *outer.span, State.PARKED, Mark.DONE),
         )
         tx.db.rows("UPDATE splits SET passed = ?, open = open + ? WHERE id = ?", (gather, len(sizes), id))

@@ -4,8 +4,8 @@ import msgspec
 
 from pipeline.core.records import Worker
 from pipeline.core.states import Loss
-from pipeline.index.sqlite import claims, moves
-from pipeline.index.sqlite.database import Database, Transaction
+from pipeline.index.sql import claims, moves
+from pipeline.index.sql.database import Database, Transaction
 
 
 def read(db: Database) -> list[Worker]:

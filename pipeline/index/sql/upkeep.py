@@ -1,29 +1,25 @@
 """The supervisor's operations. Each holds the write lock briefly, and says if it has more to do."""
 
-import contextlib
 from collections.abc import Sequence
-
-import apsw
-import psutil
 
 from pipeline.core.jobs import BRIEF_SECONDS
 from pipeline.core.states import LEASE_SECONDS, Cause, Loss
-from pipeline.index.sqlite import chains, claims, moves, roster
-from pipeline.index.sqlite.database import Database, Reading, Transaction
-from pipeline.index.sqlite.intake import cancel_job
+from pipeline.index.sql import chains, claims, moves, roster
+from pipeline.index.sql.database import Database, Reading, Transaction
+from pipeline.index.sql.intake import cancel_job
 
 _AT_ONCE = 200
 _OUT_OF_TOUCH = 5.0
 _BELOW_EXAMPLES = -(2**31)
-_SEARCH_EVERY = 60.0
 _ATTEND = "INSERT INTO seats VALUES (?, ?) ON CONFLICT (name) DO UPDATE SET seen = excluded.seen"
 _DUE = "SELECT id, total FROM jobs WHERE phase = ? AND due <= ? LIMIT ?"
 
 
-class SqliteUpkeep:
+class SqlUpkeep:
     def __init__(self, db: Database) -> None:
         self._db = db
         self._search_at = 0.0
+        """When `tidy` should next look for what dead processes have left."""
         self._seat = ""
         self._attended_at = self._in_touch_since = float("-inf")
 
@@ -47,9 +43,7 @@ class SqliteUpkeep:
                 db.rows("DELETE FROM examples")
                 moves.forget(tx, [(_BELOW_EXAMPLES, 0)])
                 tx.rings.clear()
-        if is_alone:
-            db.spool.remove(db.spool.drafts())
-            db.files.remove_scratch(of_the_living=True)
+        db.files.remove_abandoned()
         return tx.ledger.inputs
 
     def attend(self) -> None:
@@ -95,16 +89,8 @@ class SqliteUpkeep:
         # Neither may stop the other from ever having its turn.
         return any([self._sweep(moves.BRIEF, min(keep, BRIEF_SECONDS)), self._sweep(moves.KEPT, keep)])
 
-    def tidy(self) -> None:
-        db = self._db
-        if db.clock() >= self._search_at:  # First, because it needs no room and may make some for the rest.
-            self._search_at = db.clock() + _SEARCH_EVERY
-            self._remove_litter()
-        self._checkpoint()
-
     def wake(self) -> None:
-        for bell in self._db.bells:
-            bell.ring()
+        self._db.wake()
 
     def _any_due(self, phase: int, age: float) -> bool:
         with Reading(self._db) as db:
@@ -123,41 +109,6 @@ class SqliteUpkeep:
                     break
             moves.forget(tx, spans)
         return count >= _AT_ONCE
-
-    def _checkpoint(self) -> None:
-        """Copies the WAL into the file while others write, and holds them up only for what they add meanwhile."""
-        db = self._db
-        try:
-            [(_, frames, _)] = db.rows("PRAGMA wal_checkpoint(NOOP)")
-            if frames * db.connection.pragma("page_size") < db.room.reserve // 4:
-                return
-            for _ in range(3):
-                db.rows("PRAGMA wal_checkpoint(PASSIVE)")
-            db.lock()
-            try:
-                db.patient = False  # Somebody's long read must not stop every writer.
-                with contextlib.suppress(apsw.BusyError):
-                    db.rows("PRAGMA wal_checkpoint(PASSIVE)")
-                    # The next write starts the WAL over, and syncs its header: pay for that here too.
-                    db.connection.pragma("user_version", db.connection.pragma("user_version"))
-            finally:
-                db.patient = True
-                db.unlock()
-        except apsw.Error as error:
-            raise db.explain(error) from None
-
-    def _remove_litter(self) -> None:
-        """Removes the files that a process left by dying between writing, committing and unlinking."""
-        db = self._db
-        db.spool.remove(name for name, pid in db.spool.drafts().items() if not psutil.pid_exists(pid))
-        db.files.remove_scratch(of_the_living=False)
-        published = db.spool.published()
-        with Reading(db):
-            suspects = [file for file in published if not db.refers_to(file)]
-        if suspects:
-            with Transaction(db) as tx:
-                tx.ledger_changed = False
-                tx.released.update(suspects)
 
 
 def _vacate(tx: Transaction, seats: Sequence[str], loss: Loss) -> None:

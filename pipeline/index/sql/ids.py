@@ -1,10 +1,5 @@
 """A job's public id is 128 random bits and then its row number, in hex: one finds it, the other proves the claim."""
 
-from array import array
-from collections.abc import Iterable
-
-import apsw
-
 TOKEN_LENGTH = 32
 _LENGTH = TOKEN_LENGTH + 12
 
@@ -23,8 +18,3 @@ def parts(id: str) -> tuple[int, str]:
     """The row number and the token. Text that is no id stays out of SQL, which cannot take all text."""
     number = number_of(id)
     return number, id[:TOKEN_LENGTH] if number else ""
-
-
-def bound(numbers: Iterable[int]) -> object:
-    """Row numbers as the argument of `carray`. There must be at least one."""
-    return apsw.carray(array("q", numbers), flags=apsw.SQLITE_CARRAY_INT64)
