@@ -36,7 +36,7 @@ class Submitting:
     async def jobs(self, scope: Scope, headers: Headers, receive: Receive, send: Send) -> None:
         seconds = parameters.wait_seconds(scope["query_string"], headers)
         waiter, media_type = await self._submit(headers, receive, seconds)
-        job = _still_there(await waiter.answer)
+        job = still_there(await waiter.answer)
         status = 200 if seconds and job.finished_at is not None else 202
         await send_job(send, job, self._prefix, status, media_type, [(b"location", self._location + job.id.encode())])
 
@@ -47,15 +47,15 @@ class Submitting:
     async def conclude(self, waiter: Waiter, media_type: bytes, send: Send, *, keyed: bool) -> None:
         """Answers a caller of `/predict`."""
         try:
-            job = _still_there(await waiter.answer)
+            job = still_there(await waiter.answer)
         except ClientDisconnect:
             if not keyed:
-                await self._if_there_is_room(lambda jobs: jobs.cancel(waiter.id))
+                await self.if_there_is_room(lambda jobs: jobs.cancel(waiter.id))
             raise
         if job.finished_at is not None:
             await send_job(send, job, self._prefix, PREDICT_STATUSES[job.status], media_type)
             return
-        await self._if_there_is_room(lambda jobs: jobs.keep([job.id]))
+        await self.if_there_is_room(lambda jobs: jobs.keep([job.id]))
         await send_job(send, job, self._prefix, 202, media_type, [(b"location", self._location + job.id.encode())])
 
     def hand_in(
@@ -67,8 +67,9 @@ class Submitting:
         digest: bytes | None = None,
         *,
         paths_as_text: bool = False,
+        patience: float | None = None,
     ) -> Waiter:
-        """With no `seconds`, the caller waits for the end."""
+        """With no `seconds`, the caller waits for the end, or gives the job up after `patience`."""
         service, config = self._service, self._service.config
         if len(submission.inputs) > config.limits.queued:
             raise Problem(
@@ -89,7 +90,7 @@ class Submitting:
                 is_plain = False
         timeout, brief = submission.queue_timeout or config.queue_timeout, seconds is None and key is None
         job = NewJob(inputs, priority, timeout, brief, key, digest, None if is_plain else self._options(submission))
-        waiter = Waiter(service.watcher.loop.create_future(), receive, seconds)
+        waiter = Waiter(service.watcher.loop.create_future(), receive, patience if seconds is None else seconds)
         service.desk.submit(job, submission.size, waiter)
         return waiter
 
@@ -116,12 +117,12 @@ class Submitting:
         names = [given.name if isinstance(given, Upload) else None for given in submission.inputs] if uploads else None
         return Options(submission.params, submission.function or "", webhook, names, [given.file for given in uploads])
 
-    async def _if_there_is_room(self, write: Callable[[Jobs], object]) -> None:
+    async def if_there_is_room(self, write: Callable[[Jobs], object]) -> None:
         with contextlib.suppress(DiskFull):
             await self._service.writes.do(write)
 
 
-def _still_there(job: Job | None) -> Job:
+def still_there(job: Job | None) -> Job:
     if job is None:
         raise Problem(404, "The job was deleted while you waited for it.")
     return job

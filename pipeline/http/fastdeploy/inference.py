@@ -1,0 +1,136 @@
+"""`/infer` and `/sync`, which wait for a job, and version 1's `/async` and `/result`."""
+
+import asyncio
+import contextlib
+import uuid
+from collections.abc import Awaitable, Callable, Mapping
+from functools import partial
+
+from msgspec import Struct
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+
+from pipeline.core.jobs import Job
+from pipeline.core.text import encodable
+from pipeline.http import parameters, replies
+from pipeline.http.body.formats import Format
+from pipeline.http.body.submission import Submission
+from pipeline.http.body.uploads import Uploads
+from pipeline.http.fastdeploy import decoding, receiving
+from pipeline.http.fastdeploy.history import History
+from pipeline.http.fastdeploy.numbers import seconds_in
+from pipeline.http.fastdeploy.wire import Answer, Wire, answer_of, wire_of
+from pipeline.http.problems import Problem, as_problem
+from pipeline.http.service import Service
+from pipeline.http.submitting import Submitting, still_there
+from pipeline.http.watcher import Waiter
+
+_QUERY = ("unique_id", "timeout", "input_type", "compressed", "async")
+_ON_THE_LOOP = 128 * 1024
+_UNKNOWN = "There is no job with this unique_id. One that has ended is forgotten after keep_results."
+
+
+class _Call(Struct, frozen=True):
+    request: Request
+    query: Mapping[str, str]
+    wire: Wire
+    declared: Format
+
+
+class Inference:
+    def __init__(self, service: Service, history: History) -> None:
+        self._service = service
+        self._history = history
+        self._submitting = Submitting(service)
+
+    async def infer(self, request: Request) -> Response:
+        return await _in_their_words(request, self._infer)
+
+    async def submit(self, request: Request) -> Response:
+        return await _in_their_words(request, self._submit)
+
+    async def result(self, request: Request) -> Response:
+        return await _in_their_words(request, self._result)
+
+    async def _infer(self, call: _Call) -> Response:
+        timeout = seconds_in("timeout", call.query["timeout"]) if call.query.get("timeout") else None
+        waiter = await self._hand_in(call, None, timeout)
+        try:
+            job = still_there(await waiter.answer)
+        except ClientDisconnect:
+            await self._submitting.if_there_is_room(lambda jobs: jobs.cancel(waiter.id))
+            raise
+        label = call.query.get("unique_id") or job.id
+        if job.finished_at is not None:
+            return await self._reply(call, job, label, 200 if job.status == "succeeded" else 500)
+        if self._service.watcher.is_closed:
+            await self._submitting.if_there_is_room(lambda jobs: jobs.keep([job.id]))
+            why = f"The server is stopping, and goes on with the job when it starts; ask /result for {job.id}."
+            return call.wire.response(Answer(False, label, reason=why), 503, self._location(job))
+        await self._submitting.if_there_is_room(lambda jobs: jobs.cancel(job.id))
+        self._history.client_timeouts += 1
+        return call.wire.response(Answer(False, label, reason="client_timeout"), 500, self._location(job))
+
+    async def _submit(self, call: _Call) -> Response:
+        job = still_there(await (await self._hand_in(call, 0.0, None)).answer)
+        return call.wire.response(Answer(True, job.id), 200, self._location(job))
+
+    async def _result(self, call: _Call) -> Response:
+        whole = await self._gather(call)
+        if len(whole.body) > _ON_THE_LOOP:
+            raise Problem(413, "The body is too long for one that only names a `unique_id`.")
+        id = decoding.id_in(whole)
+        if (job := await self._service.watcher.wait(id, call.request.receive, 0)) is None:
+            return call.wire.response(Answer(False, id, reason=_UNKNOWN), 200)
+        return await self._reply(call, job, id, 200)
+
+    async def _hand_in(self, call: _Call, seconds: float | None, patience: float | None) -> Waiter:
+        uploads = Uploads(self._service.jobs.files, self._service.config.limits.inputs)
+        try:
+            submission = await self._read(call, uploads, with_webhook=seconds is not None)
+            receive = call.request.receive
+            return self._submitting.hand_in(submission, receive, seconds, paths_as_text=True, patience=patience)
+        except BaseException:
+            uploads.discard()
+            raise
+
+    async def _read(self, call: _Call, uploads: Uploads, *, with_webhook: bool) -> Submission:
+        limits = self._service.config.limits
+        if call.declared.boundary:
+            form = receiving.AnyNamesForm(call.declared.boundary, limits, uploads)
+            await receiving.receive_body(call.request, call.declared, limits, form.feed)
+            return form.finish()
+        whole = await self._gather(call)
+        decode = partial(decoding.submission_in, whole, uploads, with_webhook=with_webhook)
+        return decode() if len(whole.body) <= _ON_THE_LOOP else await asyncio.to_thread(decode)
+
+    async def _gather(self, call: _Call) -> receiving.Whole:
+        config = self._service.config
+        with contextlib.closing(receiving.Gathering(call.declared, config.limits, config.state)) as gathering:
+            await receiving.receive_body(call.request, call.declared, config.limits, gathering.take)
+            return gathering.finish()
+
+    async def _reply(self, call: _Call, job: Job, label: str, status: int) -> Response:
+        def respond() -> Response:
+            answer = answer_of(job, label, self._service.config.root_path, by_name=not call.declared.boundary)
+            return call.wire.response(answer, status, self._location(job))
+
+        return respond() if replies.is_small(job) else await asyncio.to_thread(respond)
+
+    def _location(self, job: Job) -> dict[str, str]:
+        return {"Location": f"{self._service.config.root_path}/jobs/{job.id}"}
+
+
+async def _in_their_words(request: Request, handle: Callable[[_Call], Awaitable[Response]]) -> Response:
+    """fdclient never looks at the status: it decodes whatever comes as it encoded its request."""
+    query: Mapping[str, str] = {}
+    wire = Wire()
+    try:
+        query = parameters.query(request.scope["query_string"], _QUERY)
+        wire = wire_of(query, request.headers.get("content-type", "").partition(";")[0])
+        return await handle(_Call(request, query, wire, receiving.format_of(request, wire)))
+    except Exception as error:
+        if (problem := as_problem(error)) is None:
+            raise
+        answer = Answer(False, query.get("unique_id") or str(uuid.uuid4()), reason=encodable(problem.detail))
+        return wire.response(answer, 400 if problem.status in (415, 422) else problem.status, problem.headers)

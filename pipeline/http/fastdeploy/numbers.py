@@ -1,0 +1,27 @@
+"""The numbers in a query."""
+
+import math
+
+from pipeline.http.body.submission import MAX_QUEUE_TIMEOUT
+from pipeline.http.parameters import quoted
+from pipeline.http.problems import Problem
+
+
+def seconds_in(name: str, text: str) -> float:
+    if not (seconds := _number(text.removesuffix("s"))) >= 0:
+        raise Problem(400, f"`{name}` takes a number of seconds, 0 or more, not {quoted(text)}.")
+    return min(seconds, MAX_QUEUE_TIMEOUT)
+
+
+def seconds_and_percentage_in(name: str, text: str) -> tuple[float, float]:
+    first, _, second = text.partition(",")
+    if not (percentage := _number(second.removesuffix("%"))) >= 0:
+        raise Problem(400, f"`{name}` takes seconds and a percentage, such as 60,10, not {quoted(text)}.")
+    return seconds_in(name, first), percentage
+
+
+def _number(text: str) -> float:
+    try:
+        return float(text)
+    except ValueError:
+        return math.nan
