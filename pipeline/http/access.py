@@ -4,10 +4,16 @@ import hashlib
 import hmac
 import ipaddress
 from functools import lru_cache
+from pathlib import PurePath
+
+from starlette.types import Scope
 
 from pipeline.core.config import Config
+from pipeline.core.sockets import OWNER_SOCKET
 from pipeline.http.parameters import Headers, quoted
 from pipeline.http.problems import Problem
+
+_OWNER = "pipeline.owner"
 
 
 class Access:
@@ -15,14 +21,26 @@ class Access:
         self._keys = [hashlib.sha256(key.encode()).digest() for key in config.api_keys]
         self._origins = {origin.encode() for origin in config.cors_origins}
         self._local_only = not (config.api_keys or config.open)
+        self._owner_socket = PurePath(config.state, OWNER_SOCKET)
+        self._has_namesake = PurePath(config.worker_socket or "").name == OWNER_SOCKET
+
+    def admit(self, scope: Scope, headers: Headers, *, needs_key: bool) -> None:
+        # `server` is what the kernel says of our own end of the connection. Only a Unix socket has no port.
+        if (server := scope["server"]) and server[1] is None and self._is_owner_socket(PurePath(server[0])):
+            scope[_OWNER] = True
+            self._check_origin(headers)  # The owner may have forwarded a port to it.
+            return
+        self.check_place(headers)
+        if needs_key:
+            self.check_key(headers)
 
     def check_place(self, headers: Headers) -> None:
         # A page can point a name of its own at 127.0.0.1, and would then count as being of our origin.
         if self._local_only and not _is_local_name(host := headers.get(b"host", b"localhost")):
             detail = f"A server without keys answers to localhost or an IP address, not to {_shown(host)}"
             raise Problem(403, f"{detail}; set api_keys, or `open: true`.")
-        if (origin := headers.get(b"origin")) is not None and not self._allows(origin.lower(), headers):
-            raise Problem(403, f"A page from {_shown(origin)} may not call this server; see cors_origins.")
+        if b"origin" in headers:
+            self._check_origin(headers)
 
     def check_key(self, headers: Headers) -> None:
         if not self._keys:
@@ -34,9 +52,22 @@ class Access:
             detail = "Send one of the api_keys as `Authorization: Bearer KEY`."
             raise Problem(401, detail, {"WWW-Authenticate": "Bearer"})
 
+    def _is_owner_socket(self, bound: PurePath) -> bool:
+        # One with a long path was bound through a link, and has only its last name to show.
+        return bound == self._owner_socket or (bound.name == OWNER_SOCKET and not self._has_namesake)
+
+    def _check_origin(self, headers: Headers) -> None:
+        if (origin := headers.get(b"origin")) is not None and not self._allows(origin.lower(), headers):
+            raise Problem(403, f"A page from {_shown(origin)} may not call this server; see cors_origins.")
+
     def _allows(self, origin: bytes, headers: Headers) -> bool:
         is_own = origin.partition(b"://")[2] == headers.get(b"host", b"?").lower()
         return is_own or origin in self._origins or b"*" in self._origins
+
+
+def is_owner(scope: Scope) -> bool:
+    """Whether the request came through the socket that only the folder's owner can open."""
+    return _OWNER in scope
 
 
 def _shown(header: bytes) -> str:

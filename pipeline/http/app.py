@@ -11,6 +11,7 @@ from pipeline.http.events import EventRoutes
 from pipeline.http.fastdeploy import routes as fastdeploy
 from pipeline.http.jobs import JobRoutes
 from pipeline.http.metrics import MetricsRoutes
+from pipeline.http.notices import NoticeRoutes
 from pipeline.http.openapi import OpenApiRoutes
 from pipeline.http.outputs import OutputRoutes
 from pipeline.http.parameters import quoted
@@ -18,6 +19,7 @@ from pipeline.http.problems import Problem, as_problem
 from pipeline.http.service import Service
 from pipeline.http.status import StatusRoutes
 from pipeline.http.submitting import Submitting
+from pipeline.http.workers import WorkerRoutes
 
 _NO_KEY = ("/health/live", "/health/ready", *dashboard.PUBLIC_PATHS, *fastdeploy.PUBLIC_PATHS)
 
@@ -47,6 +49,8 @@ class Gate:
             OutputRoutes(service),
             EventRoutes(service),
             StatusRoutes(service),
+            NoticeRoutes(service),
+            WorkerRoutes(service),
             MetricsRoutes(service),
             OpenApiRoutes(service.config),
             dashboard.DashboardRoutes(service),
@@ -59,9 +63,7 @@ class Gate:
             headers, path = dict(scope["headers"]), scope["path"]
             if self._prefix and path.startswith(self._prefix + "/"):  # Some proxies strip it, and some do not.
                 path = scope["path"] = path.removeprefix(self._prefix)
-            self._access.check_place(headers)
-            if path not in _NO_KEY:
-                self._access.check_key(headers)
+            self._access.admit(scope, headers, needs_key=path not in _NO_KEY)
             if scope["method"] == "POST" and (submit := self._submissions.get(path)):
                 await submit(scope, headers, receive, send)
             else:

@@ -1,5 +1,6 @@
 """The routes that read and control jobs."""
 
+import asyncio
 from collections.abc import Callable
 from typing import cast, get_args
 
@@ -10,6 +11,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from pipeline.core.jobs import Job, Status
 from pipeline.http import parameters, replies
+from pipeline.http.access import is_owner
 from pipeline.http.problems import Problem, no_such_job
 from pipeline.http.service import Service
 from pipeline.index.contract import Jobs
@@ -66,11 +68,16 @@ class JobRoutes:
     def _reply(self, request: Request, job: Job | None) -> ASGIApp:
         if job is None:
             raise no_such_job()
+        prefix, media_type = self._service.config.root_path, _wanted_type(request)
 
         async def respond(scope: Scope, receive: Receive, send: Send) -> None:
-            await replies.send_job(send, job, self._service.config.root_path, 200, _wanted_type(request))
+            await replies.send_job(send, job, prefix, 200, media_type)
 
-        return respond
+        async def respond_to_owner(scope: Scope, receive: Receive, send: Send) -> None:
+            body = await asyncio.to_thread(lambda: replies.encode(replies.with_tracebacks(job, prefix), media_type))
+            await Response(body, media_type=media_type.decode())(scope, receive, send)
+
+        return respond_to_owner if is_owner(request.scope) else respond
 
 
 def _wanted_type(request: Request) -> bytes:

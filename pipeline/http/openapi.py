@@ -13,6 +13,7 @@ from pipeline.core.config import Config
 from pipeline.core.jobs import Status
 from pipeline.http.body.submission import JobRequest
 from pipeline.http.jobs import LARGEST_CURSOR, LARGEST_PAGE
+from pipeline.http.notices import NoticesReply
 from pipeline.http.outputs import LARGEST_INDEX
 from pipeline.http.parameters import LONGEST_KEY, LONGEST_WAIT
 from pipeline.http.problems import MEDIA_TYPE, ProblemDocument
@@ -25,18 +26,19 @@ _REFERENCE = "#/components/schemas/{name}"
 _PROBLEMS = {
     400: "The request is malformed.",
     401: "The API key is missing or wrong.",
-    403: "The origin or the host name is not allowed.",
-    404: "There is no such job.",
+    403: "The origin, the host name or the action is not allowed.",
+    404: "There is no such job or worker.",
     408: "The body came too slowly.",
     409: "The job's state does not allow it.",
     413: "The body is past a limit of size, count or nesting.",
     415: "The type or the encoding is not supported.",
     422: "The body is no job, names an unknown function or webhook host, or reuses an Idempotency-Key.",
     429: "The queue is full; see Retry-After.",
-    503: "The server is draining, or not ready; see Retry-After.",
+    503: "The server is draining, is not ready, or cannot reach its index; see Retry-After.",
     507: "The disk is nearly full.",
 }
-_SUBMITTING = (400, 404, 408, 413, 415, 422, 429, 503, 507)
+_SUBMITTING = (400, 404, 408, 413, 415, 422, 429, 507)
+_WITHOUT_INDEX = ("live", "openapi")
 
 
 class OpenApiRoutes:
@@ -49,7 +51,7 @@ class OpenApiRoutes:
 
 
 def document(config: Config) -> _Json:
-    kinds = (JobRequest, JobReply, JobPage, StagesReply, Health, ProblemDocument)
+    kinds = (JobRequest, JobReply, JobPage, StagesReply, NoticesReply, Health, ProblemDocument)
     _, schemas = msgspec.json.schema_components(kinds, ref_template=_REFERENCE)
     request, most = schemas["JobRequest"], min(config.limits.inputs, config.limits.queued)
     request["properties"]["inputs"]["maxItems"] = request["properties"]["files"]["maxProperties"] = most
@@ -102,6 +104,8 @@ def _paths() -> _Json:
         504: "The job timed out in the queue.",
     }
     job = {200: "The job."}
+    worker = _parameter("id", "path", "The worker's id, from `/stages`.", type="string")
+    told = {202: "It will finish its batch and go."}
     return {
         "/jobs": {
             "post": _operation("submit", "Submit a job", submitted, JobReply, _SUBMITTING, wait, prefer, key) | body,
@@ -126,9 +130,11 @@ def _paths() -> _Json:
             "post": _operation("retry", "Reopen what did not succeed", job, JobReply, (404, 409, 507), id)
         },
         "/stages": {"get": _operation("stages", "Show the stages", {200: "The stages."}, StagesReply, ())},
+        "/notices": {"get": _operation("notices", "Show the last notices", {200: "Newest first."}, NoticesReply, ())},
+        "/workers/{id}/stop": {"post": _operation("stop", "Stop a worker", told, None, (404, 507), worker)},
         "/health/live": {"get": _operation("live", "The server answers", {200: "Yes."}, Health, ()) | {"security": []}},
         "/health/ready": {
-            "get": _operation("ready", "Every stage is loaded", {200: "Yes."}, Health, (503,)) | {"security": []}
+            "get": _operation("ready", "Every stage is loaded", {200: "Yes."}, Health, ()) | {"security": []}
         },
         "/metrics": {"get": _operation("metrics", "Metrics for Prometheus", {200: "The metrics, as text."}, None, ())},
         "/openapi.json": {"get": _operation("openapi", "This document", {200: "OpenAPI 3.1."}, None, ())},
@@ -147,7 +153,7 @@ def _operation(
         str(status): {"description": text} | ({"content": _content(kind)} if kind else {})
         for status, text in replies.items()
     }
-    for status in (401, 403, *problems):
+    for status in (401, 403, *problems, *([] if name in _WITHOUT_INDEX else [503])):
         responses[str(status)] = {"description": _PROBLEMS[status], "content": _content(ProblemDocument)}
     return {
         "operationId": name,

@@ -24,13 +24,14 @@ _LARGE_BYTES = 256_000
 _LINK = LINK.encode()
 
 
-class InputError(Struct, gc=False):
+class InputError(Struct, gc=False, omit_defaults=True):
     """Why one input has no output."""
 
     index: int
     stage: str
     code: Annotated[str, Meta(description="Such as `predictor_error` or `queue_timeout`. The list may grow.")]
     message: str
+    traceback: Annotated[str, Meta(description="Only through the owner's socket.")] = ""
 
 
 class Progress(Struct, gc=False):
@@ -82,6 +83,14 @@ def in_full(job: Job, prefix: str) -> JobReply:
         else:
             outputs.append(value_of(outcome, job.id, prefix))
     reply.stages = visits([result.trail for result in job.results], job.stages)
+    return reply
+
+
+def with_tracebacks(job: Job, prefix: str) -> JobReply:
+    reply = in_full(job, prefix)
+    for error in reply.errors:
+        if isinstance(failure := job.results[error.index].outcome, Failure):
+            error.traceback = failure.traceback
     return reply
 
 

@@ -8,6 +8,8 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
+from pipeline.core.jobs import ENDINGS
+from pipeline.core.records import Worker
 from pipeline.core.tally import StageNow
 from pipeline.http.problems import Problem
 from pipeline.http.service import Service
@@ -16,10 +18,14 @@ from pipeline.http.service import Service
 class WorkerReply(Struct):
     """One process of a stage."""
 
+    id: str
     pid: int
     host: str
     state: Literal["loading", "idle", "busy"]
     hardware: str
+    remote: Annotated[bool, Meta(description="Whether it dialled in.")]
+    load: Annotated[float | None, Meta(description="Of a remote worker: its machine's load average.")]
+    memory: Annotated[int | None, Meta(description="Of a remote worker: the bytes that it has in memory.")]
 
 
 class StageReply(Struct):
@@ -34,6 +40,7 @@ class StageReply(Struct):
     max_wait: Annotated[float | None, Meta(description="The longest that it now holds a part-filled batch.")]
     load_seconds: float | None
     utilisation: Annotated[float, Meta(description="The share of the last seconds that its workers spent in calls.")]
+    totals: Annotated[dict[str, int], Meta(description="Records that have ever left it, by outcome.")]
 
 
 class StagesReply(Struct):
@@ -73,14 +80,24 @@ class StatusRoutes:
         return _json(Health("ok"))
 
 
+def _worker_reply(stage: StageNow, worker: Worker) -> WorkerReply:
+    return WorkerReply(
+        id=worker.name,
+        pid=worker.pid,
+        host=worker.host,
+        state=stage.state_of(worker),
+        hardware=worker.hardware,
+        remote=worker.is_remote,
+        load=worker.load,
+        memory=worker.memory,
+    )
+
+
 def _stage_reply(stage: StageNow) -> StageReply:
-    workers = [
-        WorkerReply(worker.pid, worker.host, stage.state_of(worker), worker.hardware) for worker in stage.workers
-    ]
     loaded = next((worker for worker in stage.workers if worker.state == "ready"), None)
     return StageReply(
         name=stage.tally.name,
-        workers=workers,
+        workers=[_worker_reply(stage, worker) for worker in stage.workers],
         depth=stage.waiting,
         running=stage.running,
         oldest_seconds=round(stage.oldest_seconds, 3),
@@ -88,6 +105,7 @@ def _stage_reply(stage: StageNow) -> StageReply:
         max_wait=loaded.max_wait if loaded else None,
         load_seconds=loaded.load_seconds if loaded else None,
         utilisation=round(stage.tally.utilisation, 3),
+        totals={outcome: stage.tally.records[state] for state, outcome in ENDINGS.items()},
     )
 
 
