@@ -1,0 +1,171 @@
+"""`pipeline jobs`."""
+
+import json
+import time
+from collections.abc import Callable
+from datetime import datetime
+from typing import Any, get_args
+
+import click
+import httpx
+
+from pipeline.cli.asking import NOT_SO, Server, asks_server, segment
+from pipeline.cli.terminal import duration, moment, say, say_indented, say_json, say_table
+from pipeline.core.jobs import Status
+from pipeline.core.settings import values
+from pipeline.http.jobs import LARGEST_PAGE
+from pipeline.http.parameters import LONGEST_WAIT
+from pipeline.http.replies import InputError, JobPage, JobReply
+
+_MOST_SHOWN = 10
+_LONGEST_OUTPUT = 200
+
+
+def _seconds(context: click.Context, parameter: click.Parameter, text: str | None) -> float | None:
+    try:
+        return None if text is None else values.duration(text, zero=True)
+    except values.BadValueError as error:
+        raise click.BadParameter(f"expected {error}.") from None
+
+
+def _waits(command: Callable[..., None]) -> Callable[..., None]:
+    help = "Wait this long, such as 30 or 5m, for the job to end, and exit with 5 unless it has succeeded."
+    return click.option("--wait", metavar="TIME", callback=_seconds, help=help)(command)
+
+
+@click.group(epilog="Example: pipeline jobs list my-model --status failed")
+def jobs() -> None:
+    """List, show, retry and cancel a running server's jobs."""
+
+
+@jobs.command("list", epilog="Example: pipeline jobs list my-model --status failed")
+@click.option("--status", type=click.Choice(get_args(Status), case_sensitive=False), help="Only such jobs.")
+@click.option("--limit", type=click.IntRange(0), default=20, help="The most jobs to list: 20, or 0 for all.")
+@click.option("--ids", is_flag=True, help="Print only the ids, one a line.")
+@asks_server
+def list_jobs(server: Server, as_json: bool, status: str | None, limit: int, ids: bool) -> None:
+    """List jobs, newest first."""
+    if ids and as_json:
+        raise click.UsageError("Give --ids or --json, not both.")
+    found: list[JobReply] = []
+    as_sent: list[Any] = []
+    cursor = None
+    while True:
+        size = min(limit - len(found), LARGEST_PAGE) if limit else LARGEST_PAGE
+        reply = server.ask("GET", "/jobs", status=status, limit=size, cursor=cursor)
+        page = server.read(reply, JobPage)
+        found += page.jobs
+        as_sent += reply.json()["jobs"] if as_json else []
+        if (cursor := page.next) is None or 0 < limit <= len(found):
+            break
+    if as_json:
+        say_json(as_sent)
+    elif ids:
+        for job in found:
+            say(job.id)
+    else:
+        rows = ((job.id, job.status, _progress(job), moment(job.created_at), _took(job)) for job in found)
+        say_table(("ID", "STATUS", "INPUTS", "CREATED", "TOOK"), rows)
+    if cursor is not None:
+        click.echo("There are older jobs; raise --limit, or set it to 0.", err=True)
+
+
+@jobs.command(epilog="Example: pipeline jobs show ID my-model --wait 1m")
+@click.argument("id")
+@_waits
+@asks_server
+def show(id: str, server: Server, as_json: bool, wait: float | None) -> None:
+    """Show a job: its way through the stages, its outputs, and its errors with their tracebacks."""
+    _report(server, server.ask("GET", f"/jobs/{segment(id, 'job')}"), wait, as_json)
+
+
+@jobs.command(epilog="Example: pipeline jobs retry ID my-model")
+@click.argument("id")
+@_waits
+@asks_server
+def retry(id: str, server: Server, as_json: bool, wait: float | None) -> None:
+    """Run again the inputs that did not succeed, from the stage where each stopped."""
+    _report(server, server.ask("POST", f"/jobs/{segment(id, 'job')}/retry"), wait, as_json)
+
+
+@jobs.command(epilog="Example: pipeline jobs cancel ID my-model")
+@click.argument("id")
+@asks_server
+def cancel(id: str, server: Server, as_json: bool) -> None:
+    """End the inputs that are still open. A job that has ended stays as it is."""
+    _report(server, server.ask("POST", f"/jobs/{segment(id, 'job')}/cancel"), None, as_json)
+
+
+def _report(server: Server, reply: httpx.Response, wait: float | None, as_json: bool) -> None:
+    job, deadline = server.read(reply, JobReply), time.monotonic() + (wait or 0.0)
+    while job.finished_at is None and (left := deadline - time.monotonic()) > 0:
+        reply = server.ask("GET", f"/jobs/{segment(job.id, 'job')}", wait=min(left, LONGEST_WAIT))
+        job = server.read(reply, JobReply)
+    if as_json:
+        say_json(reply.json())
+    else:
+        _show(job)
+    if wait is not None and job.status != "succeeded":
+        raise click.exceptions.Exit(NOT_SO)
+
+
+def _show(job: JobReply) -> None:
+    ahead = "" if job.queue_position is None else f", with {job.queue_position} inputs ahead"
+    took = f", took {_took(job)}" if job.finished_at else ""
+    say(f"Job {job.id}: {job.status}{ahead}")
+    say(f"Created {moment(job.created_at)}{took}; {_progress(job)} inputs have ended.")
+    if job.stages:
+        say()
+        rows = (
+            (visit.name, duration(visit.waited), duration(visit.ran), visit.batch_size, "yes" if visit.cold else "no")
+            for visit in job.stages
+        )
+        say_table(("STAGE", "WAITED", "RAN", "BATCH", "COLD"), rows)
+    _show_outputs(job)
+    _show_errors(job)
+
+
+def _show_outputs(job: JobReply) -> None:
+    failed = {error.index for error in job.errors}
+    outputs = [(index, output) for index, output in enumerate(job.outputs or ()) if index not in failed]
+    if outputs:
+        say()
+        say_table(("INPUT", "OUTPUT"), ((_label(job, at), _preview(output)) for at, output in outputs[:_MOST_SHOWN]))
+    if len(outputs) > _MOST_SHOWN:
+        say(f"--json has {len(outputs) - _MOST_SHOWN} more outputs.")
+
+
+def _show_errors(job: JobReply) -> None:
+    alike: dict[tuple[str, ...], list[InputError]] = {}
+    for error in job.errors:
+        alike.setdefault((error.stage, error.code, error.message, error.traceback), []).append(error)
+    groups = list(alike.values())
+    for first, *others in groups[:_MOST_SHOWN]:
+        more = f" and {len(others)} more" if others else ""
+        say()
+        say(f"Input {_label(job, first.index)}{more}: {first.code} at {first.stage}")
+        if first.message not in first.traceback:
+            say_indented(first.message)
+        if first.traceback:
+            say_indented(first.traceback)
+    if rest := sum(map(len, groups[_MOST_SHOWN:])):
+        say(f"--json has {rest} more errors.")
+
+
+def _label(job: JobReply, index: int) -> str:
+    return f"{index} ({job.names[index]})" if job.names and job.names[index] else str(index)
+
+
+def _preview(output: object) -> str:
+    text = json.dumps(output, ensure_ascii=False)
+    return text if len(text) <= _LONGEST_OUTPUT else f"{text[:_LONGEST_OUTPUT]}..."
+
+
+def _progress(job: JobReply) -> str:
+    return f"{job.progress.done}/{job.progress.total}"
+
+
+def _took(job: JobReply) -> str | None:
+    if job.finished_at is None:
+        return None
+    return duration((datetime.fromisoformat(job.finished_at) - datetime.fromisoformat(job.created_at)).total_seconds())

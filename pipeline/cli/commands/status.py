@@ -1,0 +1,59 @@
+"""`pipeline status`."""
+
+from collections import Counter
+
+import click
+
+from pipeline.cli.asking import NOT_SO, Server, asks_server
+from pipeline.cli.terminal import duration, moment, say, say_indented, say_json, say_table
+from pipeline.http.notices import NoticeReply, NoticesReply
+from pipeline.http.status import StageReply, StagesReply
+
+_NOTICES_SHOWN = 5
+_HEADS = ("STAGE", "WORKERS", "WAITING", "OLDEST", "RUNNING", "SUCCEEDED", "FAILED", "TIMED OUT", "BATCH", "BUSY")
+
+
+@click.command(epilog="Example: pipeline status my-model")
+@asks_server
+def status(server: Server, as_json: bool) -> None:
+    """Show whether the server is ready, how each stage is doing, and the last notices.
+
+    It exits with 0 if the server is ready, 5 if it is not, and 3 if none answers.
+    """
+    stages, notices = server.ask("GET", "/stages"), server.ask("GET", "/notices")
+    chain, told = server.read(stages, StagesReply), server.read(notices, NoticesReply)
+    reason = server.why_not_ready()
+    if as_json:
+        say_json({"ready": reason is None, "reason": reason, **stages.json(), **notices.json()})
+    else:
+        say("Ready." if reason is None else f"Not ready. {reason}")
+        say()
+        say_table(_HEADS, map(_row, chain.stages))
+        _show_notices(told.notices)
+    if reason is not None:
+        raise click.exceptions.Exit(NOT_SO)
+
+
+def _row(stage: StageReply) -> tuple[object, ...]:
+    states = Counter(worker.state for worker in stage.workers)
+    return (
+        stage.name,
+        ", ".join(f"{count} {state}" for state, count in sorted(states.items())) or "none",
+        stage.depth,
+        duration(stage.oldest_seconds) if stage.depth else None,
+        stage.running,
+        *map(stage.totals.get, ("succeeded", "failed", "timed_out")),
+        stage.batch_size,
+        f"{stage.utilisation:.0%}",
+    )
+
+
+def _show_notices(notices: list[NoticeReply]) -> None:
+    if notices:
+        say()
+        say("Notices, newest first:")
+    for notice in notices[:_NOTICES_SHOWN]:
+        say(f"  {moment(notice.time)}  {notice.source}")
+        say_indented(notice.text)
+    if len(notices) > _NOTICES_SHOWN:
+        say(f"  --json has {len(notices) - _NOTICES_SHOWN} more.")

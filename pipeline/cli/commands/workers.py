@@ -1,0 +1,45 @@
+"""`pipeline workers`."""
+
+import click
+
+from pipeline.cli.asking import Server, asks_server, segment
+from pipeline.cli.terminal import say, say_json, say_table
+from pipeline.http.status import StagesReply, WorkerReply
+
+_HEADS = ("ID", "STAGE", "STATE", "HOST", "PID", "REMOTE", "LOAD", "MEMORY", "HARDWARE")
+
+
+@click.group(epilog="Example: pipeline workers list my-model")
+def workers() -> None:
+    """List a running server's workers, and stop one."""
+
+
+@workers.command("list", epilog="Example: pipeline workers list --url http://127.0.0.1:8080")
+@asks_server
+def list_workers(server: Server, as_json: bool) -> None:
+    """List the workers of every stage, wherever they run."""
+    reply = server.ask("GET", "/stages")
+    stages = server.read(reply, StagesReply).stages
+    if as_json:
+        say_json([{"stage": stage["name"], **one} for stage in reply.json()["stages"] for one in stage["workers"]])
+    else:
+        say_table(_HEADS, (_row(stage.name, worker) for stage in stages for worker in stage.workers))
+
+
+@workers.command(epilog="Example: pipeline workers stop 5f2c9e1b7a3d4c60 my-model")
+@click.argument("id")
+@asks_server
+def stop(id: str, server: Server, as_json: bool) -> None:
+    """Tell a worker to finish its batch and go. The command does not wait for that."""
+    server.ask("POST", f"/workers/{segment(id, 'worker')}/stop")
+    if as_json:
+        say_json({"id": id, "stopping": True})
+    else:
+        say(f"Worker {id} will finish its batch and go.")
+
+
+def _row(stage: str, worker: WorkerReply) -> tuple[object, ...]:
+    load = None if worker.load is None else f"{worker.load:.2f}"
+    memory = None if worker.memory is None else f"{worker.memory / 1e6:.0f} MB"
+    remote = "yes" if worker.remote else "no"
+    return worker.id, stage, worker.state, worker.host, worker.pid, remote, load, memory, worker.hardware
