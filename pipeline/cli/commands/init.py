@@ -11,9 +11,10 @@ from pipeline.core.errors import SetupError
 _FILES = ("config.yaml", "predictors/predictor_1.py", "predictors/predictor_2.py", "predictors/example.py")
 
 
-@click.command(epilog="Example: pipeline init my-model")
+@click.command(epilog="Example: pipeline init my-model --streaming")
 @click.argument("path", metavar="FOLDER", type=click.Path(path_type=Path))
-def init(path: Path) -> None:
+@click.option("--streaming", is_flag=True, help="Write a stand-in for a language model, which streams filler text.")
+def init(path: Path, streaming: bool) -> None:
     """Make FOLDER a small working pipeline, which downloads nothing."""
     present = [path / name for name in _FILES if (path / name).exists()]
     present += [*path.glob("predictor*.py"), *path.glob("predictors/predictor*.py")]
@@ -22,7 +23,9 @@ def init(path: Path) -> None:
     try:
         (path / "predictors").mkdir(parents=True, exist_ok=True)
         for name in _FILES:
-            (path / name).write_bytes((files("pipeline.cli") / "starter" / f"{Path(name).name}.txt").read_bytes())
+            kind = "streaming_" if streaming and name.endswith(".py") else ""
+            starter = files("pipeline.cli") / "starter" / f"{kind}{Path(name).name}.txt"
+            (path / name).write_bytes(starter.read_bytes())
     except OSError as error:
         raise SetupError(f"cannot write to {path}: {error.strerror}.") from None
     click.echo(f"Wrote {', '.join(_FILES)}.\nServe it with: pipeline serve {shlex.quote(str(path))}")
