@@ -1,0 +1,135 @@
+# Servers and a Deployment for each stage, sharing a PostgreSQL database that you provide.
+# The Secret `model` has `api-key`, and `index`, which is the database's URL.
+apiVersion: v1
+kind: Service
+metadata:
+  name: model
+spec:
+  selector: {app: model, part: server}
+  ports:
+    - {name: http, port: 8080, targetPort: http}
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: model-server
+spec:
+  replicas: 2
+  selector:
+    matchLabels: {app: model, part: server}
+  template:
+    metadata:
+      labels: {app: model, part: server}
+    spec:
+      terminationGracePeriodSeconds: 40 # Longer than `drain` and the pause before it.
+      enableServiceLinks: false
+      automountServiceAccountToken: false
+      securityContext:
+        runAsNonRoot: true
+        seccompProfile: {type: RuntimeDefault}
+      containers:
+        - name: server
+          image: registry.example.com/my-model:1
+          args: [serve, --host, 0.0.0.0, --no-workers]
+          env:
+            - name: PIPELINE_INDEX
+              valueFrom: {secretKeyRef: {name: model, key: index}}
+            - name: PIPELINE_API_KEYS
+              valueFrom: {secretKeyRef: {name: model, key: api-key}}
+          ports:
+            - {name: http, containerPort: 8080}
+          startupProbe:
+            httpGet: {path: /health/live, port: http}
+            periodSeconds: 2
+            failureThreshold: 60
+          livenessProbe:
+            httpGet: {path: /health/live, port: http}
+            timeoutSeconds: 5
+          readinessProbe:
+            httpGet: {path: /health/ready, port: http}
+            periodSeconds: 2
+            timeoutSeconds: 2
+          lifecycle:
+            preStop:
+              exec: {command: [sleep, "5"]} # New jobs still come until the Service has dropped the pod.
+          resources:
+            requests: {cpu: "1", memory: 512Mi}
+          securityContext:
+            allowPrivilegeEscalation: false
+            capabilities: {drop: [ALL]}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: model-server
+spec:
+  maxUnavailable: 1
+  selector:
+    matchLabels: {app: model, part: server}
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: model-predictor-1
+spec:
+  # No `replicas`, so that applying this again does not undo what autoscaling.yaml did.
+  selector:
+    matchLabels: {app: model, part: predictor-1}
+  template:
+    metadata:
+      labels: {app: model, part: predictor-1}
+    spec:
+      terminationGracePeriodSeconds: 40 # Longer than `drain`.
+      enableServiceLinks: false
+      automountServiceAccountToken: false
+      securityContext:
+        runAsNonRoot: true
+        seccompProfile: {type: RuntimeDefault}
+      containers:
+        - name: worker
+          image: registry.example.com/my-model:1
+          args: [worker, --stage, predictor_1, --ready-file, /tmp/ready]
+          env:
+            - name: PIPELINE_INDEX
+              valueFrom: {secretKeyRef: {name: model, key: index}}
+          readinessProbe: # No liveness probe: the command replaces its own workers when they die or hang.
+            exec: {command: [test, -f, /tmp/ready]}
+            periodSeconds: 5
+          resources:
+            requests: {cpu: "1", memory: 1Gi} # For a GPU, add `limits: {nvidia.com/gpu: 1}`.
+          securityContext:
+            allowPrivilegeEscalation: false
+            capabilities: {drop: [ALL]}
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: model-predictor-2
+spec:
+  selector:
+    matchLabels: {app: model, part: predictor-2}
+  template:
+    metadata:
+      labels: {app: model, part: predictor-2}
+    spec:
+      terminationGracePeriodSeconds: 40 # Longer than `drain`.
+      enableServiceLinks: false
+      automountServiceAccountToken: false
+      securityContext:
+        runAsNonRoot: true
+        seccompProfile: {type: RuntimeDefault}
+      containers:
+        - name: worker
+          image: registry.example.com/my-model:1
+          args: [worker, --stage, predictor_2, --ready-file, /tmp/ready]
+          env:
+            - name: PIPELINE_INDEX
+              valueFrom: {secretKeyRef: {name: model, key: index}}
+          readinessProbe: # No liveness probe: the command replaces its own workers when they die or hang.
+            exec: {command: [test, -f, /tmp/ready]}
+            periodSeconds: 5
+          resources:
+            requests: {cpu: "1", memory: 1Gi} # For a GPU, add `limits: {nvidia.com/gpu: 1}`.
+          securityContext:
+            allowPrivilegeEscalation: false
+            capabilities: {drop: [ALL]}

@@ -1,0 +1,123 @@
+"""The files in examples/deploy, against their schemas and against the product. Nothing here deploys them."""
+
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import kubernetes_validate.utils as kubernetes
+import pytest
+import yaml
+
+from pipeline.core.config import Config
+from pipeline.core.folder import Folder
+from pipeline.core.settings.keys import flatten, schema
+
+DEPLOY = Path(__file__).parents[2] / "examples" / "deploy"
+SETUPS = ("postgres", "dial-in")
+
+
+def documents(name):
+    return list(yaml.safe_load_all((DEPLOY / f"{name}.yaml").read_text()))
+
+
+def of_kind(name, kind):
+    return {one["metadata"]["name"]: one["spec"] for one in documents(f"kubernetes/{name}") if one["kind"] == kind}
+
+
+def processes():
+    """The words after `pipeline`, the variables' names, and the seconds between SIGTERM and SIGKILL."""
+    for setup in SETUPS:
+        for service in documents(f"compose/{setup}")[0]["services"].values():
+            if "command" in service:
+                yield service["command"], list(service["environment"]), int(service["stop_grace_period"][:-1])
+        for deployment in of_kind(setup, "Deployment").values():
+            pod = deployment["template"]["spec"]
+            [container] = pod["containers"]
+            pause = int(container["lifecycle"]["preStop"]["exec"]["command"][1]) if "lifecycle" in container else 0
+            names = [variable["name"] for variable in container["env"]]
+            yield container["args"], names, pod["terminationGracePeriodSeconds"] - pause
+    for unit in (DEPLOY / "systemd").iterdir():
+        text = unit.read_text()
+        words = shlex.split(re.search(r"ExecStart=\S+ (.*)", text)[1])
+        yield words, re.findall(r"PIPELINE_\w+", text), int(re.search(r"TimeoutStopSec=(\d+)", text)[1])
+
+
+def test_every_process_has_time_to_drain_and_only_variables_that_are_read():
+    settings = {"PIPELINE_" + "_".join(path).upper() for path in flatten(schema(Folder("", "", ())))}
+    found = list(processes())
+
+    assert len(found) == 14
+    for words, names, grace in found:
+        assert grace >= Config().drain + 5, words
+        own = {"PIPELINE_WORKER_KEY"} if "--connect" in words else set()
+        assert own <= {name for name in names if name.startswith("PIPELINE_")} <= settings | own, words
+
+
+def test_the_compose_files_fit_the_specification(tmp_path):
+    slip = tmp_path / "slip.yaml"
+    slip.write_text((DEPLOY / "compose" / "dial-in.yaml").read_text().replace("stop_grace_period", "stop_grace"))
+    command = [sys.executable, "-m", "check_jsonschema", "--builtin-schema", "vendor.compose-spec", slip]
+
+    checked = subprocess.run([*command, *(DEPLOY / "compose").iterdir()], capture_output=True, text=True)
+
+    assert set(re.findall(r"(\S+\.yaml)", checked.stdout)) == {str(slip)}, checked
+
+
+@pytest.mark.parametrize("version", ["1.30", kubernetes.latest_version()])
+def test_the_kubernetes_files_fit_the_schemas(version):
+    resources = [one for file in (DEPLOY / "kubernetes").iterdir() for one in documents(f"kubernetes/{file.stem}")]
+    for resource in resources:
+        kubernetes.validate(resource, version, strict=True)
+
+    slip = next(resource for resource in resources if resource["kind"] == "Deployment")
+    slip["spec"]["template"]["spec"]["containers"][0]["readinesProbe"] = {}
+    with pytest.raises(kubernetes.ValidationError):
+        kubernetes.validate(slip, version, strict=True)
+
+
+@pytest.mark.parametrize("setup", SETUPS)
+def test_the_kubernetes_resources_refer_to_each_other(setup):
+    deployments, services = of_kind(setup, "Deployment"), of_kind(setup, "Service")
+    assert all(
+        one["selector"] == deployments["model-server"]["template"]["metadata"]["labels"] for one in services.values()
+    )
+    for scaler in of_kind("autoscaling", "HorizontalPodAutoscaler").values():
+        [worker] = deployments[scaler["scaleTargetRef"]["name"]]["template"]["spec"]["containers"]
+        flags = dict(zip(worker["args"][1::2], worker["args"][2::2], strict=True))
+        assert flags["--stage"] == scaler["metrics"][0]["external"]["metric"]["selector"]["matchLabels"]["stage"]
+        assert flags["--ready-file"] == worker["readinessProbe"]["exec"]["command"][-1]
+        if setup == "dial-in":  # Or the workers would wait for a server that waits for them.
+            assert services[re.search(r"//(.*):", flags["--connect"])[1]]["publishNotReadyAddresses"]
+
+
+def test_the_autoscaler_sees_one_queue_behind_two_servers(program, tmp_path):
+    [rule] = documents("metrics/prometheus-adapter")[0]["rules"]["external"]
+    metric = of_kind("autoscaling", "HorizontalPodAutoscaler")["model-predictor-2"]["metrics"][0]["external"]["metric"]
+    matchers = ",".join(f'{name}="{value}"' for name, value in metric["selector"]["matchLabels"].items())
+    query = rule["metricsQuery"].replace("<<.Series>>", metric["name"]).replace("<<.LabelMatchers>>", matchers)
+    series = [
+        {"series": f'pipeline_queue_depth{{app="model",instance="{server}",stage="{stage}"}}', "values": depth}
+        for server in "ab"
+        for stage, depth in (("predictor_1", "90"), ("predictor_2", "40"))
+    ]
+    wanted = {"expr": f"sum({query})", "eval_time": "0s", "exp_samples": [{"labels": "{}", "value": 40}]}
+    case = {"interval": "10s", "input_series": series, "promql_expr_test": [wanted]}
+    (tmp_path / "case.yaml").write_text(yaml.safe_dump({"tests": [case]}))
+
+    subprocess.run([program("promtool"), "test", "rules", tmp_path / "case.yaml"], check=True)
+
+
+def test_systemd_accepts_the_units(program, tmp_path):
+    for unit in (DEPLOY / "systemd").iterdir():
+        # It insists that the program exists.
+        text = unit.read_text().replace("/opt/pipeline/bin/pipeline", program("true"))
+        (tmp_path / unit.name.replace("@", "@predictor_1")).write_text(text)
+    (tmp_path / "slip.service").write_text(text.replace("KillMode", "KilMode"))
+    command = [program("systemd-analyze"), "verify", "--man=no", *tmp_path.iterdir()]
+
+    # It exits with 0 after a mere warning, and may warn of this machine's own units.
+    told = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True).stdout
+
+    assert set(re.findall(r"\b(pipeline\S*|slip)\.service", told)) == {"slip"}, told
