@@ -20,7 +20,7 @@ from pipeline.core.folder import find_folder
 from pipeline.core.settings.load import load_config
 from pipeline.core.sockets import OWNER_SOCKET, connect, short_path
 
-KEY_VARIABLE = "PIPELINE_KEY"
+KEY_VARIABLE = "PIPELINE_CLIENT_KEY"
 NOT_SO = 5
 """The exit status where the server has answered, but is not ready, or the awaited job has not succeeded."""
 
@@ -120,7 +120,9 @@ def of_folder(path: Path) -> Iterator[Server]:
         socket = _owner_socket(path)
         connect(socket, _PATIENCE).close()
     except PermissionError:
-        raise PipelineError(f"only its owner can ask the server of {path}; be that user, or use --url.") from None
+        raise PipelineError(
+            "only the server's owner can open its socket; run this as that user, or use --url."
+        ) from None
     except OSError:
         raise NoAnswer(
             f"no server runs with its state in {socket.parent}; start one with `pipeline serve`, "

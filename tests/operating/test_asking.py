@@ -89,7 +89,7 @@ def test_show_has_tracebacks_for_the_owner_and_not_at_a_url(server, cli):
     id = ended(server, ["fine", "bad", "bad"])
 
     own = cli("jobs", "show", id, server.folder).stdout
-    afar = cli("jobs", "show", id, "--url", server.url, env={"PIPELINE_KEY": KEY}).stdout
+    afar = cli("jobs", "show", id, "--url", server.url, env={"PIPELINE_CLIENT_KEY": KEY}).stdout
 
     for shown in (own, afar):
         assert shown.startswith(f"Job {id}: failed\n")
@@ -180,11 +180,11 @@ def test_the_server_is_found_from_inside_its_folder_and_by_its_state(server, cli
     assert cli("status", "--url", server.url.removeprefix("http://") + "/", "--key", KEY).stdout.startswith("Ready.")
     monkeypatch.chdir(server.folder)
     assert cli("status").stdout.startswith("Ready.")
-    assert cli("status", env={"THE_KEY": KEY, "PIPELINE_KEY": "unused"}).stdout.startswith("Ready.")
+    assert cli("status", env={"THE_KEY": KEY, "PIPELINE_CLIENT_KEY": "unused"}).stdout.startswith("Ready.")
 
 
 def test_mistakes_in_naming_the_server_say_what_to_do(server, cli, tmp_path):
-    assert "PIPELINE_KEY" in cli("status", "--url", server.url, status=1).stderr
+    assert "PIPELINE_CLIENT_KEY" in cli("status", "--url", server.url, status=1).stderr
     assert "no route" in cli("status", "--url", f"{server.url}/predict", "--key", KEY, status=1).stderr
     assert "not both" in cli("status", server.folder, "--url", server.url, status=2).stderr
     assert "ASCII" in cli("status", "--url", server.url, "--key", "clé", status=2).stderr
