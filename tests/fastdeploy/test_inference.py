@@ -168,6 +168,8 @@ def test_a_failure_names_the_predictor_from_zero_and_leads_to_the_job(server, ba
         ("", b"[1,]", "trailing comma"),
         ("", b'[1], "data": [2]', "not valid JSON"),
         ("", b'{"data": [1]}\n{"data": [2]}', 'send one object, {"data"'),
+        ("", b"```json\n[1]\n```", "Markdown fence"),
+        ("", b"// inputs\n[1]", "no comments"),
         ("", b"[1, NaN]", "no NaN"),
         ("", b"[1, 1e999]", "Input 1"),
         ("", b'["\xe9"]', "not valid utf-8"),
