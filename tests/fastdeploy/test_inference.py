@@ -106,6 +106,12 @@ def test_fdclient_reads_large_replies_and_refusals(server):
     assert "limits.inputs" in client.infer([1] * 101)["reason"]
 
 
+def test_fdclient_can_read_an_output_whose_keys_are_numbers(server):
+    reply = FDClient(server.url, PATIENCE).infer([{7: {0.5: b"x"}}, float("inf")])
+
+    assert reply["prediction"] == ({"7": {"0.5": b"x"}}, float("inf"))
+
+
 def test_json_may_be_compressed(server):
     reply = server.http.post("/infer?compressed=true", content=zstandard.compress(b"[1]"))
 

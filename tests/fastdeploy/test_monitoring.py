@@ -1,14 +1,21 @@
+import asyncio
 import subprocess
 import time
+from unittest.mock import Mock
 
+import httpx
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
+from starlette.routing import Router
 
+from pipeline.core.config import Config
 from pipeline.core.jobs import Job, Page
 from pipeline.core.states import State
 from pipeline.core.tally import Snapshot, StageNow, StageTally, Tally
 from pipeline.http.fastdeploy import pending
 from pipeline.http.fastdeploy.history import History
+from pipeline.http.fastdeploy.routes import FastDeployRoutes
+from pipeline.index.contract import Unavailable
 from tests.served import until
 
 PREDICTOR = """
@@ -79,6 +86,21 @@ def test_health_and_the_gauges_follow_the_jobs_of_every_route(serve, program):
     text = server.http.get("/prometheus_metrics").text
     assert "last 30 s" in text
     subprocess.run([program("promtool"), "check", "metrics"], input=text, text=True, check=True)
+
+
+def test_no_route_stops_the_server_and_health_tells_of_an_index_that_is_away(tmp_path):
+    service = Mock(code=tmp_path, is_draining=False, config=Config())
+    service.jobs.snapshot.side_effect = service.slow_reads.do.side_effect = Unavailable
+
+    async def ask():
+        routes = FastDeployRoutes(service).routes
+        async with httpx.AsyncClient(transport=httpx.ASGITransport(Router(routes))) as client:
+            return {route.path.lstrip("/") for route in routes}, await client.get("http://in-process/health")
+
+    names, reply = asyncio.run(ask())
+
+    assert names == {"infer", "sync", "async", "result", "meta", "health", "prometheus_metrics"}
+    assert (reply.status_code, reply.json()) == (503, {"reason": "The index cannot be reached"})
 
 
 class Clock:

@@ -3,6 +3,7 @@
 Listing jobs would not tell: a success that was handed over is soon forgotten.
 """
 
+import asyncio
 import time
 from bisect import bisect_right
 from collections.abc import Callable
@@ -37,6 +38,8 @@ class History:
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self.client_timeouts = 0
         """The tally has these as cancelled."""
+        self.in_use = asyncio.Event()
+        """Set by the first of fastDeploy's callers. Most servers never have one, and should stay asleep."""
         self._clock = clock
         self._readings: list[tuple[float, Totals]] = []
 

@@ -85,6 +85,7 @@ class Inference:
         return await self._reply(call, job, id, 200)
 
     async def _hand_in(self, call: _Call, seconds: float | None, patience: float | None) -> Waiter:
+        self._history.in_use.set()
         uploads = Uploads(self._service.jobs.files, self._service.config.limits.inputs)
         try:
             submission = await self._read(call, uploads, with_webhook=seconds is not None)

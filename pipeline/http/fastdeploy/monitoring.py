@@ -22,7 +22,7 @@ UP_TIME = "fail_if_up_time_more_than_x_seconds"
 FAILED = "fail_if_percentage_of_requests_failed_in_last_x_seconds_is_more_than_y"
 TIMED_OUT = "fail_if_requests_timedout_in_last_x_seconds_is_more_than_y"
 
-_READ_EVERY = 1.0
+_READ_EVERY, _READ_UNUSED_EVERY = 1.0, 15.0
 _USUAL_WINDOW = "30"
 _SCRAPE_TIMEOUT = "X-Prometheus-Scrape-Timeout-Seconds"
 
@@ -40,13 +40,16 @@ class Monitoring:
 
     async def health(self, request: Request) -> Response:
         query = parameters.query(request.scope["query_string"], (PENDING, UP_TIME, FAILED, TIMED_OUT))
-        if reason := await self._complaint({name: text for name, text in query.items() if text}):
-            return JSONResponse({"reason": reason}, 503)
-        return JSONResponse({"status": "ok"})
+        try:
+            reason = await self._complaint({name: text for name, text in query.items() if text})
+        except Unavailable:
+            reason = "The index cannot be reached"
+        return JSONResponse({"reason": reason}, 503) if reason else JSONResponse({"status": "ok"})
 
     async def metrics(self, request: Request) -> Response:
         given = parameters.query(request.scope["query_string"], ["last_x_seconds"]).get("last_x_seconds")
         seconds = seconds_in("last_x_seconds", given or _USUAL_WINDOW)
+        self._history.in_use.set()
         snapshot = await self._snapshot()
         totals = self._history.last(seconds)
         unfinished = await self._service.slow_reads.do(lambda jobs: pending.count_younger(jobs, snapshot, seconds))
@@ -74,6 +77,7 @@ class Monitoring:
             return f"Up time more than {ages[UP_TIME]:g} seconds"
         if not shares and PENDING not in ages:
             return None
+        self._history.in_use.set()
         snapshot = await self._snapshot()
         for name, (seconds, most) in shares.items():
             totals = self._history.last(seconds)
@@ -96,6 +100,8 @@ class Monitoring:
 
     async def _keep_reading(self) -> None:
         while True:
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._history.in_use.wait(), _READ_UNUSED_EVERY - _READ_EVERY)
             await asyncio.sleep(_READ_EVERY)
             with contextlib.suppress(Exception):  # The supervisor reports an index that cannot be read.
                 await self._snapshot()

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, to_builtins
 from msgspec.structs import asdict
 from starlette.responses import Response
 
@@ -38,8 +38,10 @@ class Wire(Struct, frozen=True, gc=False):
     def response(self, answer: Answer, status: int, headers: Mapping[str, str] | None = None) -> Response:
         if self.encoding == "pickle":
             body = _pickled(answer)
+        elif self.encoding == "msgpack":  # fdclient raises on a key that is a number, such as that of a class.
+            body = replies.encode(to_builtins(answer, str_keys=True, builtin_types=[bytes]), replies.MSGPACK_TYPE)
         else:
-            body = replies.encode(answer, replies.JSON_TYPE if self.encoding == "json" else replies.MSGPACK_TYPE)
+            body = replies.encode(answer, replies.JSON_TYPE)
         if self.compressed:  # In one call, which puts the length in the frame. fdclient cannot do without it.
             return Response(zstd.compress(body, 1), status, headers, "application/octet-stream")
         return Response(body, status, headers, f"application/{self.encoding}")
