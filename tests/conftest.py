@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 
+from tests import postgres
 from tests.served import Served, write_folder
 
 
@@ -51,6 +52,27 @@ def program():
         return shutil.which(name) or pytest.skip(f"{name} is not installed")
 
     return find
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "sqlite_only: is about SQLite's own ways, and is left out on PostgreSQL")
+    config.addinivalue_line("markers", "slow_on_postgres: its `postgres` case counts as slow")
+    config.add_cleanup(postgres.close_shared)
+
+
+@pytest.hookimpl(tryfirst=True)  # Before `-m` chooses.
+def pytest_collection_modifyitems(config, items):
+    def is_on_postgres(item):
+        return hasattr(item, "callspec") and "postgres" in item.callspec.id.split("-")
+
+    def is_left_out(item):
+        return item.get_closest_marker("sqlite_only") and (postgres.IS_SERVED or is_on_postgres(item))
+
+    for item in items:
+        if item.get_closest_marker("slow_on_postgres") and is_on_postgres(item):
+            item.add_marker(pytest.mark.slow)
+    config.hook.pytest_deselected(items=list(filter(is_left_out, items)))
+    items[:] = itertools.filterfalse(is_left_out, items)
 
 
 @pytest.hookimpl(wrapper=True)

@@ -1,6 +1,7 @@
 """A real `pipeline serve` on a free loopback port, for tests to talk to and to break."""
 
 import contextlib
+import fcntl
 import json
 import os
 import re
@@ -13,8 +14,11 @@ from pathlib import Path
 
 import httpx
 import psutil
+import psycopg
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
+
+from tests import postgres
 
 PATIENCE = 60
 COMMAND = (sys.executable, "-m", "pipeline")
@@ -22,6 +26,7 @@ ECHO = "def predictor(inputs):\n    return inputs\n"
 
 # Predictors import this to leave traces, and to be held until the test lets them go.
 PROBE = """
+import fcntl
 import json, os, time
 from pathlib import Path
 
@@ -64,9 +69,15 @@ def environment(**changes):
     return {name: value for name, value in os.environ.items() if not name.startswith("PIPELINE_")} | changes
 
 
+def index_for(folder):
+    """The variable that gives the folder an index of its own in PostgreSQL, in a run with TEST_INDEX=postgres."""
+    return {"PIPELINE_INDEX": postgres.shared().url_for(folder)} if postgres.IS_SERVED else {}
+
+
 def run_command(*words, **options):
     command = [*COMMAND, *map(str, words)]
-    return subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE, **{"env": environment()} | options)
+    env = environment(**index_for(next((word for word in words if isinstance(word, Path)), options.get("cwd"))))
+    return subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE, **{"env": env} | options)
 
 
 def is_gone(process):
@@ -92,13 +103,16 @@ class Running:
     def __init__(self, folder, log_path, words, env=None):
         self.folder = Path(folder)
         self._log_path = log_path
+        env = index_for(folder) | (env or {})
+        self.index = env.get("PIPELINE_INDEX")
+        """The URL of its database, if it has one."""
         with open(log_path, "wb") as log:
             self.process = subprocess.Popen(
                 list(map(str, words)),
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
-                env=environment(**env or {}),
+                env=environment(**env),
                 start_new_session=True,
             )
 
@@ -125,6 +139,25 @@ class Running:
 
     def release(self, name):
         (self.folder / f"{name}.open").touch()
+
+    def spool(self):
+        """The sizes of its large values and files, drafts too, by name."""
+        sizes = {}
+        for path in (self.folder / ".pipeline" / "spool").iterdir():
+            with contextlib.suppress(FileNotFoundError):
+                sizes[path.name] = path.stat().st_size
+        return sizes | (postgres.stored(self.index) if self.index else {})
+
+    @contextlib.contextmanager
+    def write_lock(self):
+        if self.index:
+            with psycopg.connect(self.index) as connection:
+                connection.execute("SELECT FROM ledger FOR UPDATE")
+                yield
+        else:
+            with open(self.folder / ".pipeline" / "write.lock") as lock:
+                fcntl.flock(lock, fcntl.LOCK_EX)
+                yield
 
     def tree(self):
         root = psutil.Process(self.process.pid)

@@ -25,10 +25,13 @@ _Group: TypeAlias = Sequence[tuple[NewJob, Waiter]]
 
 
 class Desk:
-    def __init__(self, config: Config, jobs: Jobs, writes: Aside, watcher: Watcher) -> None:
+    def __init__(self, config: Config, jobs: Jobs, writes: Aside, watcher: Watcher, large_writes: Aside | None) -> None:
+        """An index across a network has a handle for `large_writes`."""
         self._jobs = jobs
         self._writes = writes
-        self._syncs = config.durability == "power"
+        self._large_writes = large_writes or writes
+        self._is_slow = config.durability == "power" or large_writes is not None
+        """Whether every commit waits, for a disk or a network."""
         self._watcher = watcher
         self._limits = config.limits
         self._pending: list[tuple[NewJob, Waiter]] = []
@@ -44,13 +47,13 @@ class Desk:
         """The waiter gets the job, or the reason why it was refused."""
         if size > _SMALL_BYTES or len(job.inputs) > _SMALL_INPUTS or (job.options and job.options.files):
             # By itself, so that small jobs neither wait for its file nor share its lack of room.
-            self._commit_aside([(job, waiter)])
+            self._commit_aside([(job, waiter)], self._large_writes)
             return
         self._pending.append((job, waiter))
         if not self._is_gathering:
             self._is_gathering = True
             self._watcher.loop.call_soon(self._gather, 0, 0)
-        elif len(self._pending) % _ENOUGH == 0 and not self._syncs:
+        elif len(self._pending) % _ENOUGH == 0 and not self._is_slow:
             self._commit_here()
 
     def _gather(self, seen: int, turns: int) -> None:
@@ -65,11 +68,11 @@ class Desk:
 
         Until the group can be committed, the loop goes on reading requests, and they join it.
         """
-        if self._pending and (self._syncs or tries > _TRIES):
+        if self._pending and (self._is_slow or tries > _TRIES):
             if self._group_aside is not None and not self._group_aside.done():
                 self._group_aside.add_done_callback(lambda _: self._commit(1))
                 return
-            self._group_aside, self._pending = self._commit_aside(self._pending), []
+            self._group_aside, self._pending = self._commit_aside(self._pending, self._writes), []
         elif self._pending and not self._commit_here():
             self._watcher.loop.call_later(0.001 if tries > _QUICK_TRIES else 0, self._commit, tries + 1)
             return
@@ -88,10 +91,10 @@ class Desk:
         self._pending = []
         return True
 
-    def _commit_aside(self, group: _Group) -> asyncio.Task[None]:
+    def _commit_aside(self, group: _Group, writes: Aside) -> asyncio.Task[None]:
         async def commit() -> None:
             try:
-                admissions = await self._writes.do(lambda jobs: _submit(jobs, [job for job, _ in group]))
+                admissions = await writes.do(lambda jobs: _submit(jobs, [job for job, _ in group]))
             except Exception as error:
                 _refuse(group, error)
             else:

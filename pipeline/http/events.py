@@ -4,6 +4,7 @@ Each reader goes through the index at its own pace, so one that stalls holds up 
 """
 
 import asyncio
+import contextlib
 import time
 
 import msgspec
@@ -15,6 +16,7 @@ from pipeline.core.jobs import Event, Events
 from pipeline.http import parameters, replies
 from pipeline.http.problems import no_such_job
 from pipeline.http.service import Service
+from pipeline.index.contract import Unavailable
 
 _LARGEST_ID = 2**53
 
@@ -24,6 +26,7 @@ _HEADERS = [
     (b"x-accel-buffering", b"no"),  # Or nginx holds the chunks back.
 ]
 _QUIET_SECONDS = 15.0
+_NOTHING_YET = Events((), has_more=False, has_ended=False)
 
 
 class EventRoutes:
@@ -62,10 +65,12 @@ class EventRoutes:
         with watcher.following(id) as news:
             while True:
                 news.clear()
-                if (page := jobs.events(id, after)) is None:
-                    return
-                after = page.events[-1].id if page.events else after
-                end = await self._end(id, after, page)
+                page, end = _NOTHING_YET, b""
+                with contextlib.suppress(Unavailable):  # The watcher's poll brings it back here.
+                    if (read := jobs.events(id, after)) is None:
+                        return
+                    page, after = read, read.events[-1].id if read.events else after
+                    end = await self._end(id, after, page)
                 body = b"".join([self._spelt(id, event) for event in page.events]) + end
                 if body or time.monotonic() - sent_at > _QUIET_SECONDS:
                     await send({"type": "http.response.body", "body": body or b":\n\n", "more_body": True})

@@ -43,8 +43,14 @@ class OutputRoutes:
         size, outcome = job.results[index].size, job.results[index].outcome
         if isinstance(outcome, Failure):
             raise Problem(409, f"Input {index} has no output: {outcome.code}: {outcome.message}")
-        if size <= INLINE and (key := replies.file_key(outcome)):
-            return self._serve(id, key)
+        if size > INLINE:
+            key = None
+        elif isinstance(outcome, bytes):
+            key = replies.file_key(outcome)
+        else:
+            key = await asyncio.to_thread(replies.file_key, outcome)
+        if key:
+            return await self._serve(id, key)
         media_type, prefix = replies.wanted_type(headers.get(b"accept", b"")), self._service.config.root_path
 
         def respond() -> Response:
@@ -56,13 +62,13 @@ class OutputRoutes:
         return respond() if isinstance(outcome, bytes) else await asyncio.to_thread(respond)
 
     async def file(self, request: Request) -> Response:
-        return self._serve(request.path_params["id"], request.path_params["key"])
+        return await self._serve(request.path_params["id"], request.path_params["key"])
 
-    def _serve(self, id: str, key: str) -> Response:
+    async def _serve(self, id: str, key: str) -> Response:
         jobs, gone = self._service.jobs, Problem(404, "There is no such file. A job's files go when it is forgotten.")
         if (file := jobs.file(id, key)) is None:
             raise gone
-        path, kind = jobs.files.path(key), content_type(file.name)
+        path, kind = await asyncio.to_thread(jobs.files.path, key), content_type(file.name)
         try:
             status = os.stat(path)
         except FileNotFoundError:

@@ -10,7 +10,7 @@ from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 
 from pipeline.core.text import encodable
-from pipeline.index.contract import Conflict, DiskFull
+from pipeline.index.contract import Conflict, DiskFull, Unavailable
 
 MEDIA_TYPE = "application/problem+json"
 
@@ -49,8 +49,13 @@ def as_problem(error: Exception) -> Problem | None:
         return error
     if isinstance(error, Conflict):
         return Problem(409, f"It cannot be retried: {error}.")
+    if isinstance(error, Unavailable):
+        detail = "The server cannot reach its database just now. Accepted jobs are safe; try again shortly."
+        return Problem(503, detail, {"Retry-After": "1"})
     if isinstance(error, DiskFull) or getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
-        detail = "The disk of the state folder is nearly full. Accepted jobs are safe; try again later."
+        detail = (
+            "The disk of the state folder, or of the database, is nearly full. Accepted jobs are safe; try again later."
+        )
         return Problem(507, detail, {"Retry-After": "10"})
     traceback.print_exception(error)
     return Problem(500, "The server failed to handle the request; its log says why.")

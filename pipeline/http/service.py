@@ -18,11 +18,15 @@ class Service:
         self.config = config
         self.code = code
         """The predictors' folder."""
+        self.is_shared = config.index != "sqlite"
+        """Whether the index is across a network, with other servers on it."""
         self.jobs = open_index(False)
         self.writes = Aside(open_index(True))
         self.slow_reads = Aside(open_index(True))
         self.watcher = Watcher(self.jobs)
-        self.desk = Desk(config, self.jobs, self.writes, self.watcher)
+        # Sending a large file to the index takes long, and small jobs must not queue behind it.
+        large_writes = Aside(open_index(True)) if self.is_shared else None
+        self.desk = Desk(config, self.jobs, self.writes, self.watcher, large_writes)
         self.bodies = BodyReader(config.limits, Path(config.state), self.jobs.files)
         self._pulse = pulse
 

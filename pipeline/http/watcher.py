@@ -1,7 +1,7 @@
 """One watcher for all the callers who wait for a job.
 
 It runs in callbacks of the event loop, where an error would reach nobody or end the server. So a read that fails
-becomes the answer of those for whom it was made.
+becomes the answer of those for whom it was made, except that they wait on while the index cannot be reached.
 """
 
 import asyncio
@@ -12,7 +12,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive
 
 from pipeline.core.jobs import Job
-from pipeline.index.contract import Jobs
+from pipeline.index.contract import Jobs, Unavailable
 
 _TURNS_BETWEEN_POLLS = 10
 
@@ -126,7 +126,8 @@ class Watcher:
             return
         jobs = self._read(wanted)
         for id in wanted:
-            if not isinstance(job := jobs.get(id), Job) or job.finished_at is not None:
+            job = jobs.get(id)
+            if job.finished_at is not None if isinstance(job, Job) else not isinstance(job, Unavailable):
                 _tell(waiting.pop(id), job)
 
     def _answer(self, waiters: Collection[Waiter]) -> None:
@@ -138,7 +139,7 @@ class Watcher:
         try:
             return {job.id: job for job in self._jobs.read(ids)}
         except Exception as error:
-            if len(ids) <= 1:
+            if len(ids) <= 1 or isinstance(error, Unavailable):
                 return dict.fromkeys(ids, error)
         return {id: job for one in ids for id, job in self._read([one]).items()}
 

@@ -20,7 +20,7 @@ from pipeline.http import replies
 from pipeline.http.parameters import quoted
 from pipeline.http.problems import Problem
 from pipeline.http.service import Service
-from pipeline.index.contract import DiskFull
+from pipeline.index.contract import DiskFull, Unavailable
 
 if TYPE_CHECKING:
     import httpx  # It is imported only when needed, since most servers send nothing.
@@ -31,6 +31,8 @@ AT_ONCE = 16
 _PATIENCE = 15.0
 _BETWEEN_LOOKS = 0.005
 _GONE = 410
+_LEASE = 10.0
+"""For this long after the death of a server, no other makes the try that it was making."""
 
 
 def allowed_url(text: str, config: Config) -> str:
@@ -71,14 +73,24 @@ class Sender:
         while await self._news.wait():
             self._news.clear()
             with contextlib.suppress(Exception):  # The supervisor reports an index that cannot be read.
-                for webhook in self._service.jobs.due_webhooks(AT_ONCE):
+                for webhook in await self._due():
                     if webhook.id not in self._sending and self._load[webhook.receiver] < AT_ONCE:
                         self._load[webhook.receiver] += 1
                         self._sending[webhook.id] = asyncio.create_task(self._deliver(webhook))
             await asyncio.sleep(_BETWEEN_LOOKS)
 
+    async def _due(self) -> list[Webhook]:
+        if self._service.is_shared:  # What has been settled meanwhile cannot be leased.
+            return await self._service.slow_reads.do(lambda jobs: jobs.due_webhooks(AT_ONCE))
+        return self._service.jobs.due_webhooks(AT_ONCE)
+
     async def _deliver(self, webhook: Webhook) -> None:
+        renewing = None
         try:
+            if self._service.is_shared:
+                if not await self._service.writes.do(lambda jobs: jobs.lease_webhook(webhook, _LEASE)):
+                    return
+                renewing = asyncio.create_task(self._renew(webhook))
             why_not, is_final = await self._try(webhook)
             again_in = None if is_final or webhook.tries >= len(RETRY_SECONDS) else RETRY_SECONDS[webhook.tries]
             if why_not and again_in is None and webhook.job:
@@ -86,17 +98,27 @@ class Sender:
             elif why_not and not webhook.tries:
                 print(f"a webhook to {webhook.receiver} failed: {why_not}", file=sys.stderr)
             await self._settle(webhook, again_in)
+        except (Unavailable, DiskFull):
+            await asyncio.sleep(1)
         except Exception:
             traceback.print_exc()
             await asyncio.sleep(_PATIENCE)
         finally:
+            if renewing is not None:
+                renewing.cancel()
             del self._sending[webhook.id]
             self._load -= Counter([webhook.receiver])
             self.look()
 
+    async def _renew(self, webhook: Webhook) -> None:
+        while True:
+            await asyncio.sleep(_LEASE / 4)
+            with contextlib.suppress(Unavailable, DiskFull):
+                await self._service.writes.do(lambda jobs: jobs.lease_webhook(webhook, _LEASE, renews=True))
+
     async def _settle(self, webhook: Webhook, again_in: float | None) -> None:
         while True:
-            with contextlib.suppress(DiskFull):
+            with contextlib.suppress(Unavailable, DiskFull):
                 return await self._service.writes.do(lambda jobs: jobs.settle_webhook(webhook.id, again_in))
             await asyncio.sleep(1)
 

@@ -52,7 +52,10 @@ class Files(Protocol):
         """Raises DiskFull."""
 
     def path(self, key: str) -> Path:
-        """Of a job's file, or of this process's draft. It must not be changed."""
+        """Of a job's file, or of this process's draft. It must not be changed.
+
+        It may have to be fetched first, so open it at once, and never ask on an event loop. Any thread may ask.
+        """
 
     def discard(self, keys: Iterable[str]) -> None:
         """Removes those that are still drafts."""
@@ -89,7 +92,8 @@ class Queue(Protocol):
     def finish(self, worker: Worker, batch: Batch, report: Report, then: Chooser | None = None) -> Batch | Idle:
         """Commits the outcome of each record that the claim still holds, and with `then` claims again.
 
-        Raises LeaseLost, or DiskFull, after which the same call can be made again.
+        Raises LeaseLost, or DiskFull or Unavailable, after which the same call can be made again. A batch that was
+        claimed by a call that raised goes back at the worker's next claim through this handle.
         """
 
     def emit(self, worker: Worker, batch: Batch, chunks: Sequence[Chunk], report: Report) -> Collection[int]:
@@ -144,6 +148,9 @@ class Jobs(Protocol):
 
     def due_webhooks(self, most: int) -> list[Webhook]:
         """Up to `most` for each receiver. A job is kept for as long as its webhook is owed."""
+
+    def lease_webhook(self, webhook: Webhook, seconds: float, *, renews: bool = False) -> bool:
+        """Keeps this try from being due to any other server for that long. False if another has it, or has made it."""
 
     def settle_webhook(self, id: str, again_in: float | None) -> None:
         """Counts a try, and with no `again_in` forgets the webhook."""

@@ -1,4 +1,4 @@
-"""A named pipe that a commit writes to, so that nobody has to poll. A ring is only ever a hint."""
+"""A pipe that a commit writes to, so that nobody has to poll. A ring is only ever a hint."""
 
 import contextlib
 import os
@@ -11,15 +11,21 @@ RING = b"!"
 
 
 class Doorbell:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path | None = None) -> None:
+        """With no path, only this process can ring it."""
+        if path is None:
+            self.descriptor, self._rope = os.pipe()
+            os.set_blocking(self.descriptor, False)
+            os.set_blocking(self._rope, False)
+            return
         with contextlib.suppress(FileExistsError):
             os.mkfifo(path, 0o600)
         # Open at both ends, so that opening never blocks, and the pipe never reports its end or breaks.
-        self.descriptor = os.open(path, os.O_RDWR | os.O_NONBLOCK)
+        self.descriptor = self._rope = os.open(path, os.O_RDWR | os.O_NONBLOCK)
 
     def ring(self, message: bytes = RING) -> None:
         try:  # noqa: SIM105 - this runs for every commit
-            os.write(self.descriptor, message)
+            os.write(self._rope, message)
         except BlockingIOError:
             pass  # A full pipe is ringing already.
 
@@ -44,4 +50,5 @@ class Doorbell:
         return b""
 
     def close(self) -> None:
-        os.close(self.descriptor)
+        for descriptor in {self.descriptor, self._rope}:
+            os.close(descriptor)

@@ -56,21 +56,14 @@ class Spool:
         return Draft(sizes, cells, files, file)
 
     def _write(self, file: str, values: Sequence[Encoded]) -> list[bytes]:
-        places = []
+        places, runs = lay_out(values)
         self.owner.hold()
         descriptor = os.open(self.draft_path(file), os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
         try:
-            offset = 0
-            for value in values:
-                spans = []
-                for piece in [value] if isinstance(value, bytes) else value:
-                    offset += -offset % _ALIGN if len(piece) else 0
-                    spans.append((offset, len(piece)))
-                    rest = memoryview(piece)
-                    while rest:
-                        written = os.pwrite(descriptor, rest, offset)
-                        offset, rest = offset + written, rest[written:]
-                places.append(msgspec.msgpack.encode(spans))
+            for offset, rest in runs:
+                while rest:
+                    written = os.pwrite(descriptor, rest, offset)
+                    offset, rest = offset + written, rest[written:]
             if self._sync:
                 os.fsync(descriptor)
         except BaseException:
@@ -146,6 +139,20 @@ class Spool:
 
     def draft_path(self, file: str) -> str:
         return f"{self._folder}/{file}.{self.owner.name}.draft"
+
+
+def lay_out(values: Sequence[Encoded]) -> tuple[list[bytes], list[tuple[int, memoryview]]]:
+    """Each value's place in a file, and what to write at which offsets."""
+    places, runs, offset = [], [], 0
+    for value in values:
+        spans = []
+        for piece in [value] if isinstance(value, bytes) else value:
+            offset += -offset % _ALIGN if len(piece) else 0
+            spans.append((offset, len(piece)))
+            runs.append((offset, memoryview(piece)))
+            offset += len(piece)
+        places.append(msgspec.msgpack.encode(spans))
+    return places, runs
 
 
 def sync_path(path: str | Path) -> None:

@@ -141,5 +141,5 @@ def test_the_state_is_its_owners_alone(local):
     for path in [state, *state.rglob("*")]:
         with contextlib.suppress(FileNotFoundError):
             modes[str(path.relative_to(state))] = stat.S_IMODE(path.stat().st_mode)
-    assert any(name.startswith("spool/") for name in modes)
+    assert any(name.startswith("spool/") for name in modes) or (local.index and "spool" in modes)
     assert {name: oct(mode) for name, mode in modes.items() if mode & 0o077} == {}

@@ -1,4 +1,3 @@
-import fcntl
 import gzip
 import json
 import math
@@ -201,14 +200,12 @@ def test_only_a_caller_of_predict_without_a_key_cancels_by_leaving(server):
 def test_a_caller_who_leaves_before_the_commit_leaves_no_work_behind(server, count):
     note = unique()
     with held(server) as blocker:
-        with open(server.folder / ".pipeline/write.lock") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            with connect(server, head("GET /health/live")) as peer:
-                read_reply(peer)
-                peer.sendall(post("/predict", [{"note": note}, *[0] * (count - 1)]))
-                assert [server.http.get("/health/live").status_code for _ in range(3)] == [200] * 3
-                peer.shutdown(socket.SHUT_WR)
-                assert peer.recv(1) == b""
+        with server.write_lock(), connect(server, head("GET /health/live")) as peer:
+            read_reply(peer)
+            peer.sendall(post("/predict", [{"note": note}, *[0] * (count - 1)]))
+            assert [server.http.get("/health/live").status_code for _ in range(3)] == [200] * 3
+            peer.shutdown(socket.SHUT_WR)
+            assert peer.recv(1) == b""
         [id] = until(lambda: set(listed(server, limit=1)) - {blocker})
         assert server.result(id)["status"] == "cancelled"
     assert server.predict([1])["outputs"] == [1]

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from tests import postgres
 from tests.served import until
 
 # An input is text, or a dict that says what to do with it.
@@ -206,11 +207,13 @@ def test_a_returned_exception_costs_no_second_call(server):
 
 def test_an_input_whose_spool_file_is_gone_fails_alone(server):
     gate = hold(server, "hold first")
-    spool = server.folder / ".pipeline" / "spool"
-    before = set(spool.iterdir())
+    before = set(server.spool())
     id = server.submit(["a", "x" * 100_000, "b"])
-    [file] = set(spool.iterdir()) - before
-    file.unlink()
+    [file] = set(server.spool()) - before
+    if postgres.IS_SERVED:
+        postgres.query(server.index, "DELETE FROM pieces WHERE key = %s", file)
+    else:
+        (server.folder / ".pipeline" / "spool" / file).unlink()
     server.release(gate)
     job = server.result(id)
     assert job["outputs"] == ["a", None, "b"]

@@ -68,7 +68,7 @@ def upload(server, *files, path="/predict", headers=None, **fields):
 
 
 def spool(server):
-    return {path.name for path in (server.folder / ".pipeline" / "spool").iterdir()}
+    return set(server.spool())
 
 
 def form(*parts):

@@ -12,10 +12,6 @@ from tests.served import ECHO, until, write_folder
 GATED = "import probe\n\ndef predictor(inputs):\n    probe.hold('gate')\n    return {}\n"
 
 
-def spooled(server):
-    return list(os.scandir(server.folder / ".pipeline" / "spool"))
-
-
 def test_a_fast_stage_pauses_for_a_slow_one(serve):
     makes_5_mb = "def predictor(inputs):\n    return [bytes([number]) * 5_000_000 for number in inputs]\n"
     server = serve(makes_5_mb, GATED.format("[value[-1] for value in inputs]"))
@@ -27,10 +23,10 @@ def test_a_fast_stage_pauses_for_a_slow_one(serve):
         return second["depth"] * 5 > 64 and not first["running"] and first["oldest_seconds"] > 2
 
     until(has_paused, "the first stage to pause")
-    assert sum(file.stat().st_size for file in spooled(server)) < 200_000_000
+    assert sum(server.spool().values()) < 200_000_000
     server.release("gate")
     assert server.result(id)["outputs"] == list(range(100))
-    until(lambda: not spooled(server), "the spool to empty")
+    until(lambda: not server.spool(), "the spool to empty")
 
 
 def test_ended_jobs_and_their_files_are_swept_after_keep_results(serve):
@@ -40,11 +36,11 @@ def test_ended_jobs_and_their_files_are_swept_after_keep_results(serve):
     inputs = [[f"{'!' if number % 5 == 0 else ''}{number}" * (1 if number % 3 else 20_000)] for number in range(300)]
     with ThreadPoolExecutor(4) as pool:
         ids = list(pool.map(server.submit, inputs))
-    assert spooled(server)
+    assert server.spool()
 
     until(lambda: server.http.get("/jobs").json()["jobs"] == [], "every job to be forgotten")
 
-    until(lambda: not spooled(server), "the spool to empty")
+    until(lambda: not server.spool(), "the spool to empty")
     assert server.http.get(f"/jobs/{ids[0]}").status_code == 404
     assert server.metric("pipeline_jobs_total") == 300
     assert all(process.num_fds() <= before + 6 for process, before in zip(server.tree(), descriptors, strict=True))
@@ -61,6 +57,7 @@ def small_disk(tmp_path, program):
     return [*prefix, str(tmp_path / "disk"), sys.executable, "-m", "pipeline"]
 
 
+@pytest.mark.sqlite_only
 def test_jobs_that_fill_the_disk_get_507_until_the_sweeps_make_room(serve, tmp_path, small_disk):
     config = {"state": str(tmp_path / "disk" / "state"), "keep_results": 2}
     server = serve(GATED.format("[len(text) for text in inputs]"), config=config, command=small_disk)
@@ -75,6 +72,7 @@ def test_jobs_that_fill_the_disk_get_507_until_the_sweeps_make_room(serve, tmp_p
     assert server.predict(["x" * 900_000])["outputs"] == [900_000]
 
 
+@pytest.mark.sqlite_only
 def test_a_disk_that_somebody_else_fills_to_the_last_byte_loses_nothing(serve, tmp_path, small_disk):
     folder = write_folder(tmp_path / "model", GATED.format("[text * 50_000 for text in inputs]"), ECHO)
     server = serve(folder=folder, env={"PIPELINE_STATE": str(tmp_path / "disk" / "state")}, command=small_disk)

@@ -90,6 +90,7 @@ def test_deadlines_and_retention_do_not_count_the_time_when_no_server_ran(serve)
     assert server.result(waiting)["status"] == "succeeded"
 
 
+@pytest.mark.sqlite_only
 def test_another_process_that_holds_the_write_lock_only_delays_jobs(serve):
     server = serve(ECHO)
     other = sqlite3.connect(server.folder / ".pipeline" / "index.db", isolation_level=None, timeout=60)

@@ -171,5 +171,6 @@ class Transaction:
         keys = [file.key for file in files]
         self.attached += keys
         self.db.spool.publish(keys)
-        self.db.each("INSERT INTO files VALUES (?, ?, ?)", [(file.key, job, file.name) for file in files])
+        rows = [(file.key, job, file.name) for file in files]
+        self.db.each("INSERT INTO files VALUES (?, ?, ?) ON CONFLICT DO NOTHING", rows)
         self.db.rows("UPDATE jobs SET brief = 0 WHERE id = ?", (job,))

@@ -10,6 +10,7 @@ from pipeline.core.backlog import BATCH_BYTES, Chooser
 from pipeline.core.files import File
 from pipeline.core.records import Batch, Chunk, Example, Idle, Report, Worker, leaves
 from pipeline.core.states import Cause, Loss
+from pipeline.index.contract import Unavailable
 from pipeline.index.spool import Draft
 from pipeline.index.sql import chains, claims, finishing, handing, moves, picking, roster
 from pipeline.index.sql.database import Database, Reading, Transaction
@@ -28,6 +29,10 @@ class SqlQueue:
         self._heard: dict[str, int] = {}
         self._senders: Senders | None = None
         self._counted_until: dict[str, float] = {}
+        self._unheard: dict[str, set[int]] = {}
+        """Claims whose commits were never answered. If they were made, nobody is running their records."""
+        self._in_doubt: tuple[int, Collection[int]] = 0, ()
+        """The number of a batch whose finish was never answered, and what that would have committed."""
 
     def register(self, worker: Worker) -> None:
         with Transaction(self._db) as tx:
@@ -38,6 +43,7 @@ class SqlQueue:
             tx.ledger.leases[worker.name] = {}
             roster.recount(tx)
         self._offered.pop(worker.name, None)
+        self._unheard.pop(worker.name, None)
         self._counted_until.pop(worker.name, None)
 
     def heartbeat(self, worker: Worker) -> bool:
@@ -50,25 +56,38 @@ class SqlQueue:
         return bool(is_dismissed)
 
     def claim(self, worker: Worker, chooser: Chooser) -> Batch | Idle:
-        with Transaction(self._db) as tx:
-            tx.ledger_changed = False
-            claims.of(tx.ledger, worker.name)
-            return self._claim(tx, worker, chooser)
+        before = self._last_claim
+        try:
+            with Transaction(self._db) as tx:
+                tx.ledger_changed = False
+                claims.of(tx.ledger, worker.name)
+                return self._claim(tx, worker, chooser)
+        except Unavailable:
+            self._note_unheard(worker, before)
+            raise
 
     def finish(self, worker: Worker, batch: Batch, report: Report, then: Chooser | None = None) -> Batch | Idle:
-        db = self._db
+        db, before, held = self._db, self._last_claim, None
         draft = self._draft(report)
         if then is not None:
             db.bell(worker.stage).answer()  # The claim below sees whatever it rang for.
         self._senders = None
-        with Transaction(db, draft) as tx:
-            held = claims.close(tx.ledger, worker.name, batch.number)
-            self._count_up_time(tx, worker)
+        try:
+            with Transaction(db, draft) as tx:
+                held = claims.close(tx.ledger, worker.name, batch.number)
+                self._count_up_time(tx, worker)
+                if held is not None:
+                    waits = finishing.apply(tx, batch, report, draft, held)
+                    if report.seconds or any(outcome is not None for outcome in report.outcomes):
+                        tx.ledger.tally.stages[worker.stage].add_batch(waits, report.seconds)
+                elif self._in_doubt[0] == batch.number:
+                    held = self._in_doubt[1]
+                return self._claim(tx, worker, then) if then is not None else Idle(committed=tuple(held or ()))
+        except Unavailable:
+            self._note_unheard(worker, before)
             if held is not None:
-                waits = finishing.apply(tx, batch, report, draft, held)
-                if report.seconds or any(outcome is not None for outcome in report.outcomes):
-                    tx.ledger.tally.stages[worker.stage].add_batch(waits, report.seconds)
-            return self._claim(tx, worker, then) if then is not None else Idle(committed=tuple(held or ()))
+                self._in_doubt = batch.number, held
+            raise
 
     def emit(self, worker: Worker, batch: Batch, chunks: Sequence[Chunk], report: Report) -> Collection[int]:
         db, senders = self._db, self._senders
@@ -122,6 +141,10 @@ class SqlQueue:
             db.spool.sync(file.key for files in report.files.values() for file in files)
         return db.draft(leaves(report.outcomes), db.room.for_outputs)
 
+    def _note_unheard(self, worker: Worker, last_heard: int) -> None:
+        if self._last_claim != last_heard:
+            self._unheard.setdefault(worker.name, set()).add(self._last_claim)
+
     def _count_up_time(self, tx: Transaction, worker: Worker) -> None:
         if worker.state == "ready":
             seconds = tx.now - self._counted_until.get(worker.name, tx.now)
@@ -168,7 +191,8 @@ class SqlQueue:
         if load.standing is not None and load.standing.worker == worker.name:
             load.standing, tx.ledger_changed = None, True
         for number, claim in list(claims.of(tx.ledger, worker.name).items()):
-            if claim.is_handed and number != self._heard.get(worker.name):
+            is_missed = claim.is_handed and number != self._heard.get(worker.name)
+            if is_missed or number in self._unheard.get(worker.name, ()):
                 claims.close(tx.ledger, worker.name, number)
                 tx.ledger_changed = True
         self._offered.pop(worker.name, None)

@@ -1,5 +1,6 @@
 """The webhooks that are owed, and the notices."""
 
+import math
 import os
 from urllib.parse import urlsplit
 
@@ -38,6 +39,12 @@ class SqlWebhooks:
                 for id, url, tries, token, job, body in db.rows(_DUE, (receiver, db.now(db.ledger()), most)):
                     due.append(Webhook(id, url, receiver, tries, job and public_id(token, job), body))
         return due
+
+    def lease_webhook(self, webhook: Webhook, seconds: float, *, renews: bool = False) -> bool:
+        with Transaction(self._db) as tx:
+            tx.ledger_changed = False
+            sql = "UPDATE webhooks SET due = ? WHERE id = ? AND tries = ? AND due <= ? RETURNING 1"
+            return bool(tx.db.rows(sql, (tx.now + seconds, webhook.id, webhook.tries, math.inf if renews else tx.now)))
 
     def settle_webhook(self, id: str, again_in: float | None) -> None:
         with Transaction(self._db) as tx:

@@ -2,11 +2,12 @@
 
 import pytest
 
+from tests.index.postgres.opening import connect as postgres
 from tests.index.rig import Rig
 from tests.index.sqlite.opening import connect as sqlite
 
 
-@pytest.fixture(params=[sqlite], ids=["sqlite"])
+@pytest.fixture(params=[sqlite, postgres], ids=["sqlite", "postgres"])
 def connect(request):
     return request.param
 

@@ -8,15 +8,15 @@ from pipeline.core.backlog import BATCH_BYTES
 from pipeline.core.records import Worker
 from pipeline.core.states import Cause
 from tests.index.rig import BROKEN, new_job
-from tests.served import PATIENCE
+from tests.served import PATIENCE, until
 
 
 @contextlib.contextmanager
 def ringing(rig, stage):
     """Fails unless what happens inside releases a worker that waits on a handle of its own."""
     worker = Worker("listener", stage, 1, "host", "cpu")
-    rig.index.wait(worker, 0)
     with contextlib.closing(rig.connect()) as other:
+        other.wait(worker, 0)
         waiter = threading.Thread(target=other.wait, args=(worker, 2 * PATIENCE), daemon=True)
         waiter.start()
         yield
@@ -65,12 +65,14 @@ def test_every_kind_of_ending_is_announced(rig):
     rig.run(1)
     ids.append(rig.submit())
     assert select.select([rig.index.endings_bell()], [], [], PATIENCE)[0]
-    assert sorted(rig.index.endings()) == sorted(ids)
+    heard = []
+    until(lambda: heard.extend(rig.index.endings()) or len(heard) >= len(ids))
+    assert sorted(heard) == sorted(ids)
     assert rig.index.endings() == []
 
 
 def test_endings_that_nobody_reads_hold_nothing_up_and_stay_whole(rig):
+    rig.index.endings_bell()
     ids = rig.index.submit([new_job()] * 5000)
-    hints = rig.index.endings()
-    assert hints
+    hints = until(rig.index.endings)
     assert set(hints) <= set(ids)

@@ -5,6 +5,8 @@ from pipeline.core.records import Idle
 from pipeline.core.states import Cause, Code, Loss
 from tests.index.rig import Take, stages, values
 
+pytestmark = pytest.mark.sqlite_only
+
 
 def offering(rig, stage=0, most=4, lone=False):
     worker = rig.worker(stage)

@@ -74,6 +74,7 @@ def outcome(record, gathers, chance):
 
 
 @pytest.mark.parametrize("gathers", [(), (1,), (4,), (2, 3), (1, 4), (2, 3, 4), (0, 1, 2, 3, 4)], ids=str)
+@pytest.mark.slow_on_postgres
 def test_parts_come_together_through_faults_cancels_and_restarts(rig, gathers, tmp_path):
     chance = random.Random(repr(gathers))
     rig.restart(stages=chain(*gathers))

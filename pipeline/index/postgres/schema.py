@@ -1,0 +1,177 @@
+"""The stored format, and the way from each version of it to the next. `sqlite/schema.py` explains the columns."""
+
+from typing import Any
+
+import psycopg
+from psycopg import sql
+
+from pipeline.core.errors import SetupError
+
+_MIGRATING = 0x50504C4E
+_OLDEST_SERVER = 13
+
+# Vacuum would lock a table to shorten its file. The ledger is rewritten at every commit, so it stays whole, in place.
+_FORMAT_1 = """
+CREATE TABLE pipeline_format (version integer NOT NULL);
+INSERT INTO pipeline_format VALUES (0);
+
+CREATE TABLE ledger (id bigint PRIMARY KEY CHECK (id = 0), content bytea NOT NULL)
+    WITH (toast_tuple_target = 8160, vacuum_truncate = false);
+ALTER TABLE ledger ALTER content SET STORAGE MAIN;
+INSERT INTO ledger VALUES (0, '');
+
+CREATE TABLE chains (id bigint PRIMARY KEY GENERATED ALWAYS AS IDENTITY, stages text NOT NULL, gathers text NOT NULL);
+
+CREATE TABLE jobs (
+    id bigint PRIMARY KEY,
+    token text NOT NULL,
+    chain bigint NOT NULL,
+    total bigint NOT NULL,
+    open bigint NOT NULL,
+    state bigint NOT NULL,
+    brief bigint NOT NULL,
+    phase bigint NOT NULL,
+    due float8 NOT NULL,
+    opened float8 NOT NULL,
+    queue_timeout float8 NOT NULL,
+    created_at float8 NOT NULL,
+    finished_at float8,
+    key text COLLATE "C",
+    fingerprint bytea,
+    has_options bigint NOT NULL
+) WITH (vacuum_truncate = false);
+CREATE INDEX jobs_due ON jobs (phase, due);
+CREATE INDEX jobs_open ON jobs (id) WHERE phase = 0;
+CREATE UNIQUE INDEX jobs_key ON jobs (key) WHERE key IS NOT NULL;
+CREATE INDEX jobs_unsuccessful ON jobs (state, id) WHERE state > 1;
+
+CREATE TABLE options (
+    job bigint PRIMARY KEY,
+    function text NOT NULL,
+    webhook text NOT NULL,
+    params bytea NOT NULL,
+    names bytea
+);
+
+CREATE TABLE records (
+    id bigint PRIMARY KEY,
+    job bigint NOT NULL,
+    stage bigint NOT NULL,
+    state bigint NOT NULL DEFAULT 0,
+    priority bigint NOT NULL,
+    turn bigint NOT NULL,
+    marks bigint NOT NULL,
+    parent bigint NOT NULL DEFAULT 0,
+    deadline float8 NOT NULL,
+    since float8 NOT NULL,
+    alone bigint NOT NULL DEFAULT 0,
+    attempts bigint NOT NULL DEFAULT 0,
+    deaths bigint NOT NULL DEFAULT 0,
+    size bigint NOT NULL,
+    trail bytea NOT NULL DEFAULT '',
+    failure bytea,
+    file text COLLATE "C",
+    value bytea NOT NULL
+) WITH (toast_tuple_target = 8160, vacuum_truncate = false);
+ALTER TABLE records ALTER value SET STORAGE EXTERNAL;
+CREATE INDEX records_queue ON records (stage, priority DESC, turn, id) WHERE state = 0;
+CREATE INDEX records_file ON records (file) WHERE file IS NOT NULL;
+
+CREATE TABLE splits (
+    id bigint PRIMARY KEY,
+    root bigint NOT NULL,
+    parent bigint NOT NULL,
+    first bigint NOT NULL,
+    parts bigint NOT NULL,
+    open bigint NOT NULL,
+    passed bigint NOT NULL,
+    family bigint NOT NULL,
+    path bytea NOT NULL
+);
+CREATE INDEX splits_root ON splits (root);
+
+-- Ids are drawn under the write lock, so they become visible in order.
+CREATE TABLE events (
+    id bigint GENERATED ALWAYS AS IDENTITY,
+    job bigint NOT NULL,
+    input bigint NOT NULL,
+    path bytea NOT NULL,
+    stage bigint NOT NULL,
+    data bytea,
+    PRIMARY KEY (job, id)
+) WITH (vacuum_truncate = false);
+
+CREATE TABLE files (key text COLLATE "C" PRIMARY KEY, job bigint NOT NULL, name text NOT NULL);
+CREATE INDEX files_job ON files (job);
+
+-- The spool: see spool.py.
+CREATE TABLE pieces (key text COLLATE "C", number bigint, data bytea NOT NULL, PRIMARY KEY (key, number))
+    WITH (vacuum_truncate = false);
+ALTER TABLE pieces ALTER data SET STORAGE EXTERNAL;
+CREATE TABLE loose (
+    key text COLLATE "C" PRIMARY KEY,
+    touched timestamptz NOT NULL DEFAULT now(),
+    is_doomed boolean NOT NULL DEFAULT false
+) WITH (vacuum_truncate = false);
+
+CREATE TABLE webhooks (
+    id text COLLATE "C" PRIMARY KEY,
+    url text NOT NULL,
+    receiver text COLLATE "C" NOT NULL,
+    due float8 NOT NULL,
+    tries bigint NOT NULL DEFAULT 0,
+    job bigint,
+    body bytea
+);
+CREATE INDEX webhooks_due ON webhooks (receiver, due);
+CREATE INDEX webhooks_job ON webhooks (job);
+
+CREATE TABLE workers (name text COLLATE "C" PRIMARY KEY, account bytea NOT NULL, is_dismissed bigint NOT NULL);
+
+CREATE TABLE seats (name text COLLATE "C" PRIMARY KEY, seen float8 NOT NULL);
+
+CREATE TABLE notices (
+    id bigint PRIMARY KEY GENERATED ALWAYS AS IDENTITY,
+    time float8 NOT NULL,
+    source text NOT NULL,
+    text text NOT NULL
+);
+
+CREATE TABLE examples (stage bigint PRIMARY KEY, content bytea NOT NULL);
+"""
+
+MIGRATIONS = (_FORMAT_1,)
+"""Entry n turns format n into format n + 1; format 0 has no tables. Released entries never change."""
+
+
+def migrate(connection: psycopg.Connection[Any], name: str) -> None:
+    """Brings the first schema of the search path to the present format, all at once or not at all."""
+    if (major := connection.info.server_version // 10_000) < _OLDEST_SERVER:
+        raise SetupError(f"{name} runs on PostgreSQL {major}; the index needs {_OLDEST_SERVER} or later.")
+    if (encoding := connection.info.parameter_status("server_encoding")) not in ("UTF8", "SQL_ASCII"):
+        raise SetupError(f"{name} has the encoding {encoding}; make one with `createdb -E UTF8 -T template0`.")
+    with connection.transaction():
+        connection.execute("SELECT pg_advisory_xact_lock(%s)", (_MIGRATING,))
+        version = _version(connection)
+        if version > len(MIGRATIONS):
+            raise SetupError(
+                f"{name} is in format {version}, and this predictor-pipeline reads up to format {len(MIGRATIONS)}. "
+                "Upgrade predictor-pipeline, or set `index` to another database. Nothing was changed."
+            )
+        for reached, script in enumerate(MIGRATIONS[version:], version + 1):
+            connection.execute(script)
+            connection.execute("UPDATE pipeline_format SET version = %s", (reached,))
+
+
+def _version(connection: psycopg.Connection[Any]) -> int:
+    """It reads the catalogs, because this session's caches of them may be from before the wait for the lock."""
+    [(path,)] = connection.execute("SHOW search_path")
+    if (first := path.partition(",")[0]).strip('" ') not in ("", "$user"):
+        [(schema,)] = connection.execute("SELECT (parse_ident(%s))[1]", (first,))
+        if not connection.execute("SELECT FROM pg_namespace WHERE nspname = %s", (schema,)).rowcount:
+            connection.execute(sql.SQL("CREATE SCHEMA {}").format(sql.Identifier(schema)))
+    find = "SELECT FROM pg_tables WHERE schemaname = current_schema() AND tablename = 'pipeline_format'"
+    if not connection.execute(find).rowcount:
+        return 0
+    [(version,)] = connection.execute("SELECT version FROM pipeline_format")
+    return int(version)
