@@ -14,7 +14,3 @@ def main() -> None:
     brief = link.brief(HttpBrief)
     uvloop.run(serve(brief, link, lambda blocking: open_index(brief.config, blocking=blocking)))
     os._exit(0)  # A thread may be waiting for the index, on behalf of a caller who is gone.
-
-
-if __name__ == "__main__":
-    main()

@@ -5,6 +5,7 @@ import sys
 import tempfile
 from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import Literal
 
 from msgspec.structs import replace
 
@@ -14,12 +15,13 @@ from pipeline.core.errors import PipelineError
 from pipeline.core.folder import Folder, find_folder
 from pipeline.core.settings.load import load_config
 from pipeline.supervisor import premises
-from pipeline.supervisor.crew import Crew, Plan, profiles_of
+from pipeline.supervisor.crew import Crew, profiles_of
+from pipeline.supervisor.janitor import Duties
 from pipeline.supervisor.log import OWN, Log
+from pipeline.supervisor.plan import Plan
 from pipeline.supervisor.supervisor import Supervisor
 
-WORKER_MODULE = "pipeline.cli.worker_process"
-HTTP_MODULE = "pipeline.cli.http_process"
+BOOTSTRAP = Path(__file__).with_name("bootstrap.py")
 
 
 def read_folder(path: Path, flags: Mapping[str, object]) -> tuple[Folder, Config]:
@@ -27,39 +29,46 @@ def read_folder(path: Path, flags: Mapping[str, object]) -> tuple[Folder, Config
     return folder, load_config(folder, flags, os.environ)
 
 
+def with_workers(config: Config, count: Callable[[str, int], int]) -> Config:
+    """`count` is given each stage's name and its configured workers."""
+    stages = {name: replace(stage, workers=count(name, stage.workers)) for name, stage in config.stages.items()}
+    return replace(config, stages=stages)
+
+
 def log_for(crew: Crew) -> Log:
-    return Log(sys.stdout, [post.label for post in crew.posts])
+    return Log(sys.stdout, [post.label for post in crew.posts], as_json=crew.plan.config.log_format == "json")
 
 
 def supervise(crew: Crew, log: Log, on_ready: Callable[[], None], *, cancel_unfinished: bool = False) -> None:
-    config = crew.plan.config
-    prepare_index(config)
-    index = open_index(config)
-    if unfinished := index.start(cancel_unfinished=cancel_unfinished):
+    """On the index itself. How long results are kept is for the servers to say."""
+    plan = crew.plan
+    prepare_index(plan.config)
+    index = open_index(plan.config)
+    if unfinished := index.start(plan.seat.name, cancel_unfinished=cancel_unfinished):
         log.write(OWN, f"going on with {unfinished} unfinished inputs")
-    Supervisor(crew, index, log, config.drain, on_ready).run()
+    housework = [index.tidy] if plan.is_one_stage else [index.sweep, index.expire, index.tidy]
+    Supervisor(crew, Duties(index, housework), log, on_ready).run()
 
 
 def run_stages(folder: Folder, config: Config, on_ready: Callable[[], None]) -> None:
-    """Runs the stages with no HTTP, until a signal. It must be a process's main thread."""
-    with premises.hold_state(Path(config.state)):
-        crew = Crew(Plan(folder, config, WORKER_MODULE, HTTP_MODULE), profiles_of(folder, config))
+    """Runs every stage with no HTTP, until a signal. It must be a process's main thread."""
+    config = with_workers(config, lambda _, workers: workers or 1)
+    with premises.hold_state(Path(config.state)) as seat:
+        crew = Crew(Plan(folder, config, seat, BOOTSTRAP), profiles_of(folder, config))
         supervise(crew, log_for(crew), on_ready)
 
 
-def rehearse(folder: Folder, config: Config, *, tunes: bool) -> Crew:
+def rehearse(folder: Folder, config: Config, task: Literal["check", "tune", "probe"]) -> Crew:
     """Loads one worker of each stage and runs the example through them, leaving the folder's state alone."""
-    stages = {name: replace(stage, workers=1) for name, stage in config.stages.items()}
-    with tempfile.TemporaryDirectory(prefix="pipeline-") as state:
-        plan = Plan(
-            folder,
-            replace(config, state=state, index="sqlite", stages=stages),
-            WORKER_MODULE,
-            HTTP_MODULE,
-            tunes=tunes,
-            stays=False,
+    with tempfile.TemporaryDirectory(prefix="pipeline-") as state, premises.hold_state(Path(state)) as seat:
+        config = replace(config, state=state, index="sqlite", log_format="text")
+        crew = Crew(
+            Plan(
+                folder, with_workers(config, lambda _, workers: workers or 1), seat, BOOTSTRAP, task=task, stays=False
+            ),
+            None,
         )
-        crew = Crew(plan, None)
+        crew.workers = [post for post in crew.workers if post.number == 0]  # With its share of the devices and cores.
         supervise(crew, log_for(crew), lambda: None)
     if not all(post.first_ready for post in crew.posts):
         raise PipelineError("stopped before every stage had loaded.")

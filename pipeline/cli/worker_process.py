@@ -1,24 +1,21 @@
-"""A worker, as the supervisor starts it."""
+"""A worker, or one rank of it, as the supervisor starts it."""
 
 import os
 import traceback
-from typing import NoReturn
 
-from pipeline.cli.indexes import open_index
 from pipeline.core.errors import PipelineError
-from pipeline.core.link import OUT_OF_MEMORY_EXIT, Link, Quitting, WorkerBrief
-from pipeline.core.states import Cause
+from pipeline.core.link import OUT_OF_MEMORY_EXIT, Link, WorkerBrief
+from pipeline.core.states import Cause, Loss
+from pipeline.index.contract import Queue
 from pipeline.stage.worker import WorkerLoop
 
 
 def main() -> None:
     link = Link()
-    brief = link.brief(WorkerBrief)
-    # A failure leaves by `os._exit`, because Python would first wait for every thread that the predictor started.
     try:
-        loss = WorkerLoop(brief, open_index(brief.config), link).run()
+        loss = _work(link.brief(WorkerBrief), link)
     except PipelineError as error:
-        _quit(link, str(error), 1)
+        link.quit(str(error))
     except SystemExit as request:
         if isinstance(request.code, str):
             print(request.code)
@@ -27,13 +24,24 @@ def main() -> None:
         traceback.print_exc()
         os._exit(1)
     if loss is not None:
-        _quit(link, loss.detail, OUT_OF_MEMORY_EXIT if loss.cause is Cause.OUT_OF_MEMORY else 1)
+        link.quit(loss.detail, OUT_OF_MEMORY_EXIT if loss.cause is Cause.OUT_OF_MEMORY else 1)
 
 
-def _quit(link: Link, reason: str, status: int) -> NoReturn:
-    link.send(Quitting(reason))
-    os._exit(status)
+def _work(brief: WorkerBrief, link: Link) -> Loss | None:
+    if brief.ranks is not None and brief.ranks.rank:
+        from pipeline.stage.ranks.following import Follower
+
+        Follower(brief, link).run()
+        return None
+    return WorkerLoop(brief, _open_queue(brief, link), link).run()
 
 
-if __name__ == "__main__":
-    main()
+def _open_queue(brief: WorkerBrief, link: Link) -> Queue:
+    """It imports only the one that it uses, as a stage's own environment need have no more."""
+    if brief.dialling is None:
+        from pipeline.cli.indexes import open_index
+
+        return open_index(brief.config)
+    from pipeline.remote.queue import queue_for
+
+    return queue_for(brief, link.pulse.beat)

@@ -51,3 +51,6 @@ class Chooser(Protocol):
 
     def choose(self, backlog: Backlog, now: float) -> Choice:
         """Runs while the index is locked for writing, so it must be quick."""
+
+    def profile(self) -> str:
+        """What it has learnt, for another to start from."""

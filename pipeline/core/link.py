@@ -4,6 +4,7 @@ The child reads its brief from standard input, sends events down a pipe, and sha
 no system call, and the supervisor can read them while native code holds the child's interpreter.
 """
 
+import contextlib
 import mmap
 import os
 import signal
@@ -11,15 +12,31 @@ import sys
 import threading
 import time
 from enum import IntEnum
-from typing import TypeAlias, TypeVar
+from typing import Literal, NoReturn, TypeAlias, TypeVar
 
 import msgspec
 from msgspec import Struct
 
-from pipeline.core.config import Config
+from pipeline.core.config import Config, StageConfig
 
 PULSE_BYTES = 128
 OUT_OF_MEMORY_EXIT = 137
+
+
+class Ranks(Struct, frozen=True):
+    rank: int
+    size: int
+    peers: tuple[int, ...] = ()
+    """Sockets to the other ranks, or to rank 0, if one supervisor has started them all."""
+    place: str | tuple[str, int] = ""
+    """Or else where they meet: a Unix socket, or a host and a port."""
+    secret: str = ""
+
+
+class Dialling(Struct, frozen=True):
+    relay: str
+    """The socket of the supervisor's relay."""
+    ahead: int
 
 
 class WorkerBrief(Struct, frozen=True):
@@ -28,15 +45,25 @@ class WorkerBrief(Struct, frozen=True):
     stage: int
     name: str
     hardware: str
-    digest: str
-    """Of the code."""
+    seat: str
+    scratch: str
+    """A folder that it may make, and that is removed after it."""
+    sources: dict[str, str]
+    """A digest of each file of the code."""
     profile: str | None
     """What the stage has learnt, in JSON."""
-    tunes: bool
+    task: Literal["check", "tune", "probe"]
+    """How far it goes with the example before it is ready."""
     example_must_pass: bool
     """It passed for an earlier worker, so a failure now means that this one could not serve."""
     too_many: int | None
     """The size of a call that an earlier worker did not survive."""
+    ranks: Ranks | None = None
+    dialling: Dialling | None = None
+
+    @property
+    def own(self) -> StageConfig:
+        return list(self.config.stages.values())[self.stage]
 
 
 class HttpBrief(Struct, frozen=True):
@@ -47,6 +74,14 @@ class HttpBrief(Struct, frozen=True):
     """A Unix socket that only the folder's owner can open."""
     gateway: str | None
     """The path of the socket to which workers' connections are passed on."""
+
+
+class GatewayBrief(Struct, frozen=True):
+    config: Config
+    code: str
+    name: str
+    seat: str
+    listener: int
 
 
 class Ready(Struct, frozen=True, tag=True):
@@ -60,6 +95,8 @@ class Ready(Struct, frozen=True, tag=True):
     """Or its path, if it is a file."""
     preview: str | None = None
     """The start of what the stage made of the example."""
+    fits: int | None = None
+    """From a probe: the largest call that fitted in memory."""
 
 
 class Learnt(Struct, frozen=True, tag=True):
@@ -68,6 +105,8 @@ class Learnt(Struct, frozen=True, tag=True):
 
 class Notice(Struct, frozen=True, tag=True):
     text: str
+    source: str = ""
+    """If it is not the child's own."""
 
 
 class Quitting(Struct, frozen=True, tag=True):
@@ -78,7 +117,11 @@ class Drained(Struct, frozen=True, tag=True):
     """No caller is waiting any more."""
 
 
-Event: TypeAlias = Ready | Learnt | Notice | Quitting | Drained
+class Dismissed(Struct, frozen=True, tag=True):
+    """The operator wants this worker to go."""
+
+
+Event: TypeAlias = Ready | Learnt | Notice | Quitting | Drained | Dismissed
 
 
 class Order(IntEnum):
@@ -90,7 +133,9 @@ class Order(IntEnum):
 class Pulse:
     """Times are on the machine's monotonic clock, and 0 means never or not now. Each number has one writer."""
 
-    BEAT, CALL_BEGAN, CALL_SIZE, CALL_CPU, BATCHES, TERMINATED, ORDER, THREADS, LOADED, HOLD = range(10)
+    BEAT, CALL_BEGAN, CALL_SIZE, CALL_CPU, BATCHES, TERMINATED, LOADED, SERVING = range(8)
+    ORDER, THREADS, HOLD, STANDBY = range(8, 12)
+    """The supervisor's. Under HOLD a worker waits for its example, and under STANDBY for its predecessor to go."""
 
     def __init__(self, descriptor: int) -> None:
         self.cells = memoryview(mmap.mmap(descriptor, PULSE_BYTES)).cast("d")
@@ -135,6 +180,12 @@ class Link:
     def send(self, event: Event) -> None:
         with self._sending, open(self._events, "wb", closefd=False) as pipe:
             pipe.write(msgspec.json.encode(event) + b"\n")
+
+    def quit(self, reason: str, status: int = 1) -> NoReturn:
+        """From any thread, and at once: Python would first wait for every thread that the predictor started."""
+        with contextlib.suppress(OSError):
+            self.send(Quitting(reason))
+        os._exit(status)
 
     def _note_signal(self, number: int, frame: object) -> None:
         self.pulse.cells[Pulse.TERMINATED] = time.monotonic()

@@ -10,6 +10,7 @@ from collections.abc import Iterable
 import httptools
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
+from pipeline.http import passing_on
 from pipeline.http.problems import MEDIA_TYPE, Problem
 
 PATIENCE = 20.0
@@ -21,6 +22,8 @@ _SO_NWRITE = 0x1024  # macOS has it, but Python does not name it.
 
 
 class Connection(HttpToolsProtocol):
+    gateway: str | None = None
+    """The path of its socket."""
     _head_bytes = 0
     """Bytes since the last end of a head or piece of a body. The parser keeps them all, trailers too."""
     _overtaken: deque[RequestResponseCycle] | None = None
@@ -41,6 +44,11 @@ class Connection(HttpToolsProtocol):
                 self.parser.feed_data(data)
                 break
             except httptools.HttpParserUpgrade as upgrade:
+                if passing_on.is_for_gateway(self.url, self.headers):
+                    descriptor = self.transport.get_extra_info("socket").fileno()
+                    self.transport.write(passing_on.pass_on(self.gateway, descriptor, self._head(self.headers)))
+                    self.transport.close()
+                    return
                 data = self._decline_upgrade() + data[upgrade.args[0] :] if self._should_upgrade() else b""
             except httptools.HttpParserError:
                 self._refuse(Problem(400, "The request is not valid HTTP/1.1."))
@@ -91,10 +99,13 @@ class Connection(HttpToolsProtocol):
 
         Java's client and `curl --http2` offer HTTP/2 with a request, and the parser then drops the body.
         """
-        lines = [b"%s %s HTTP/%s" % (self.parser.get_method(), self.url, self.parser.get_http_version().encode())]
-        lines += [b"%s: %s" % header for header in self.headers if header[0] != b"upgrade"]
+        head = self._head([header for header in self.headers if header[0] != b"upgrade"])
         self.parser = httptools.HttpRequestParser(self)
-        return b"\r\n".join([*lines, b"", b""])
+        return head
+
+    def _head(self, headers: Iterable[tuple[bytes, bytes]]) -> bytes:
+        opening = b"%s %s HTTP/%s" % (self.parser.get_method(), self.url, self.parser.get_http_version().encode())
+        return b"\r\n".join([opening, *(b"%s: %s" % header for header in headers), b"", b""])
 
     def _refuse(self, problem: Problem) -> None:
         body = bytes(problem.response().body)

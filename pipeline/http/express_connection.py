@@ -13,8 +13,9 @@ _MOST_HELD = 65_536
 
 
 class ExpressConnection(Connection):
-    def __init__(self, express: Express, **uvicorns: Any) -> None:
+    def __init__(self, express: Express, gateway: str | None, **uvicorns: Any) -> None:
         super().__init__(**uvicorns)
+        self.gateway = gateway
         self._express = express
         self._is_mid_message = False
         self._held = b""

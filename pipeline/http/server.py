@@ -27,7 +27,7 @@ async def serve(brief: HttpBrief, link: Link, open_index: Callable[[bool], Jobs]
     config = uvicorn.Config(
         build_app(service),
         interface="asgi3",
-        http=partial(ExpressConnection, Express(service)),  # type: ignore[arg-type]
+        http=partial(ExpressConnection, Express(service), brief.gateway),  # type: ignore[arg-type]
         ws="none",
         lifespan="off",
         access_log=False,

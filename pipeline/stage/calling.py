@@ -12,7 +12,7 @@ from pipeline.core.link import Pulse
 from pipeline.core.records import Batch, Outcome, Record
 from pipeline.core.states import Code, Failure, Mark
 from pipeline.core.values import decode_portable
-from pipeline.index.contract import DiskFull
+from pipeline.index.contract import DiskFull, Unavailable
 from pipeline.stage import encoding
 from pipeline.stage.faults import failure_of, own_traceback, release_memory
 from pipeline.stage.loading import Model
@@ -28,7 +28,7 @@ OutletMaker: TypeAlias = Callable[[], Outlet]
 
 
 class Call(Struct, frozen=True):
-    """Either each input has its outcome, or the call as a whole has a fault or has found the disk full."""
+    """Either each input has its outcome, or the call as a whole has a fault or must wait for the disk or the index."""
 
     seconds: float
     outcomes: Sequence[Outcome] = ()
@@ -56,7 +56,7 @@ class Caller:
         cpu, level = time.process_time(), self._shelf.level
         try:
             call = self._call(batch, group, batch_size, outlet)
-        except DiskFull as error:
+        except (DiskFull, Unavailable) as error:
             call = Call(0.0, no_room=str(error))
         if not call.outcomes:
             self._shelf.withdraw(level, (position for index, position in enumerate(group) if index not in call.ended))
@@ -65,7 +65,7 @@ class Caller:
         self._pulse.end_call(time.process_time() - cpu)
         if call.no_room and len(group) == 1 and batch.number != self._paused_in:
             self._paused_in = batch.number
-            print(f"a call will be made again, when there is room for its files: {call.no_room}", file=sys.stderr)
+            print(f"a call will be made again, when its files can be stored and read: {call.no_room}", file=sys.stderr)
             time.sleep(_PAUSE_WHEN_FULL)
         return call
 
@@ -89,7 +89,7 @@ class Caller:
                 outlet().void(group)
         try:
             inputs = [encoding.decode(record.value, shelf) for record in records]
-        except DiskFull:
+        except (DiskFull, Unavailable):
             raise
         except Exception as error:
             return Call(0.0, fault=failure_of(Code.BAD_INPUT, error, "its stored value cannot be read: "))

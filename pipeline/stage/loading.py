@@ -72,14 +72,15 @@ def _event_loop() -> Any:
     return loop
 
 
-def enter(code: Path, stage: str) -> None:
+def enter(code: Path, script: str) -> None:
     os.chdir(code)
     sys.path.insert(0, str(code))
-    sys.argv = [f"{stage}.py"]
+    sys.argv = [f"{script}.py"]
 
 
-def load_model(code: Path, stage: str) -> Model:
-    return Model(stage, _import(code, stage))
+def import_stage(code: Path, stage: str) -> ModuleType:
+    enter(code, stage)
+    return _import(code, stage)
 
 
 def load_example(code: Path) -> tuple[list[Any], dict[str, Any], str]:

@@ -11,7 +11,7 @@ import time
 from collections.abc import Sequence
 
 from pipeline.core.records import Batch, Chunk, Outcome, Report, Worker
-from pipeline.index.contract import DiskFull, Queue
+from pipeline.index.contract import DiskFull, LeaseLost, Queue, Unavailable
 from pipeline.stage.shelf import Shelf
 
 _BURST = 0.0003
@@ -110,7 +110,10 @@ class Outlet:
         if self._chunks or self._ended:
             outcomes = list(map(self._ended.get, range(len(records))))
             report = Report(outcomes, time.monotonic() - self._began, self._cold, shelf.assigned)
-            held = self._queue.emit(self._worker, self._batch, self._chunks, report)
+            try:
+                held = self._queue.emit(self._worker, self._batch, self._chunks, report)
+            except Unavailable as error:  # The chunks may be there or not, so the batch must start again.
+                raise LeaseLost(str(error)) from None
             self.committed.update(position for position in self._ended if records[position].id in held)
             if self._ended or len(held) + len(self.closed) != len(records):
                 self.closed.update(position for position, record in enumerate(records) if record.id not in held)

@@ -8,9 +8,11 @@ from itertools import islice
 
 from pipeline.core.authoring import notice
 from pipeline.core.records import Batch, Example, Record, is_output, leaves
-from pipeline.core.states import Code, Failure
+from pipeline.core.states import Cause, Code, Failure, Loss
 from pipeline.core.values import Encoded, decode_portable, length
+from pipeline.stage.backend import Backend
 from pipeline.stage.batching.batchers import Batchers
+from pipeline.stage.batching.probing import largest_that_fits
 from pipeline.stage.batching.tuning import tune
 from pipeline.stage.calling import Call, Caller, OutletMaker
 from pipeline.stage.isolating import Verdict, isolate
@@ -21,7 +23,10 @@ _TRACEBACKS_A_SECOND = 1.0
 
 
 class Runner:
-    def __init__(self, caller: Caller, shelf: Shelf, batchers: Batchers, batch_by: Sequence[str]) -> None:
+    def __init__(
+        self, caller: Caller, shelf: Shelf, batchers: Batchers, batch_by: Sequence[str], backend: Backend
+    ) -> None:
+        self._backend = backend
         self._unseen = set(batch_by)
         """The params in `batch_by` that no job has had."""
         self._shelf = shelf
@@ -47,7 +52,10 @@ class Runner:
                 batcher.observe([records[at].size for at in group], made.seconds, output_bytes, time.monotonic())
             return made
 
-        return self._conclude(isolate(len(records), call, self._check_example), batch.function)
+        verdict = isolate(len(records), call, self._check_health)
+        if self._backend.exists:
+            self._excuse(verdict)
+        return self._conclude(verdict, batch.function)
 
     def finalize(self, batch: Batch, verdict: Verdict, committed: Collection[int]) -> None:
         """`committed` are the ids of the records whose outcomes were kept."""
@@ -80,6 +88,41 @@ class Runner:
             tune(call, list(map(length, self._example.values)), batcher)
         return failed_size if failed_size > 1 and self._check_example() else None
 
+    def probe(self, most: int) -> tuple[int, int | None]:
+        """The largest call that fits in memory, which becomes the ceiling; and, as from `tune`, a fatal one."""
+        values = self._example.values
+        fatal: list[int] = []
+        longest = max(range(len(values)), key=lambda at: length(values[at]))
+
+        def fits(size: int) -> bool:
+            if fatal:
+                return False
+            with self._shelf.aside():
+                has_failed = self._call_on_example([longest] * size, size).fault is not None
+            if has_failed and self._check_example():
+                fatal.append(size)
+            return not has_failed
+
+        if (largest := largest_that_fits(fits, most)) < most:
+            self.batchers.usual.lower_ceiling(2 * largest)
+        return largest, next(iter(fatal), None)
+
+    def _check_health(self) -> Failure | None:
+        return Failure(Code.PREDICTOR_ERROR, "") if self._backend.is_down() else self._check_example()
+
+    def _excuse(self, verdict: Verdict) -> None:
+        """A backend that is down counts as a crash, except that the worker stays: an input may have brought it down."""
+        backend, outcomes = self._backend, verdict.outcomes
+        if Failure not in map(type, outcomes) and verdict.loss is None:
+            return
+        if verdict.loss and verdict.loss.cause is Cause.OUT_OF_MEMORY:
+            return
+        if backend.trouble or backend.is_down():
+            loss, verdict.loss = Loss(Cause.CRASHED, f"found its service down: {backend.trouble}"), None
+            for position, outcome in enumerate(outcomes):
+                if isinstance(outcome, Loss) or (isinstance(outcome, Failure) and outcome.code is Code.PREDICTOR_ERROR):
+                    outcomes[position] = loss
+
     def _look_for_slips(self, params: Collection[str]) -> None:
         """A misspelt `batch_by` would let a batch mix what it must not, and nothing else would show it."""
         self._unseen.difference_update(params)
@@ -97,6 +140,8 @@ class Runner:
             return None
         with self._shelf.aside():
             made = self._call_on_example([0], self.batchers.usual.batch_size)
+        if made.fault and made.fault.code is Code.BAD_INPUT:
+            return None  # Newer code has replaced the example's files.
         return made.fault or next((outcome for outcome in made.outcomes if isinstance(outcome, Failure)), None)
 
     def _conclude(self, verdict: Verdict, function: str) -> Verdict:

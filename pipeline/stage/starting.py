@@ -2,7 +2,7 @@
 
 import reprlib
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import msgspec
@@ -10,19 +10,21 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from pipeline.core.errors import SetupError
-from pipeline.core.files import LINK, File
+from pipeline.core.files import LINK
 from pipeline.core.jobs import Sample
-from pipeline.core.link import Pulse, Ready, WorkerBrief
+from pipeline.core.link import Link, Pulse, Ready, WorkerBrief
 from pipeline.core.records import Early, Example, Outcome, Parts, is_output, leaves
+from pipeline.core.sources import digest_of
 from pipeline.core.states import Failure
 from pipeline.core.text import encodable
 from pipeline.core.values import MSGPACK, Encoded, decode_portable
 from pipeline.index.contract import Queue
 from pipeline.stage import encoding, loading
-from pipeline.stage.batching.batcher import Profile
+from pipeline.stage.backend import Backend
 from pipeline.stage.batching.batchers import Batchers
 from pipeline.stage.calling import Caller
 from pipeline.stage.faults import describe
+from pipeline.stage.lease import Lease
 from pipeline.stage.outputs import Encoder
 from pipeline.stage.runner import Runner
 from pipeline.stage.shelf import Shelf
@@ -38,58 +40,121 @@ class Started(Struct, frozen=True):
     """What to tell the supervisor."""
     load_seconds: float
     functions: tuple[str, ...]
+    close: Callable[[], None]
 
 
-def start(brief: WorkerBrief, queue: Queue, shelf: Shelf, pulse: Pulse) -> Started:
-    """Raises SetupError."""
-    name, config = list(brief.config.stages.items())[brief.stage]
-    code, began = Path(brief.code), time.monotonic()
-    loading.enter(code, name)
-    model = loading.load_model(code, name)
-    pulse.cells[Pulse.LOADED] = time.monotonic()
-    load_seconds = time.monotonic() - began
-    profile = _read_profile(brief.profile)
-    is_last = brief.stage == len(brief.config.stages) - 1
-    encoder = Encoder(name, shelf, is_last=is_last, most_parts=brief.config.limits.parts)
-    caller = Caller(model, encoder, shelf, pulse, gathers=config.gather)
-    runner = Runner(caller, shelf, Batchers(config, brief.stage, profile), config.batch_by)
-    batcher = runner.batchers.usual
-    if brief.too_many:
-        batcher.lower_ceiling(brief.too_many)
+class Starter:
+    def __init__(self, brief: WorkerBrief, queue: Queue, lease: Lease, shelf: Shelf, link: Link) -> None:
+        self._brief = brief
+        self._queue = queue
+        self._lease = lease
+        self._shelf = shelf
+        self._link = link
+        self._name = list(brief.config.stages)[brief.stage]
 
-    sample_file = _leave_own_example(code, brief.digest, queue, shelf) if brief.stage == 0 else None
-    example = _await_example(queue, brief.stage, pulse)
-    outputs: list[Outcome] = []
-    files: list[File] = []
-    problem = None
-    how = "no example, so it learns from traffic"
-    if example.values:
-        verdict = runner.warm_up(example, config.batch_size)
-        outputs = [encoding.snapshot(outcome) for outcome in verdict.outcomes if is_output(outcome)]
+    def start(self, backend: Backend) -> Started:
+        """Raises SetupError."""
+        brief, shelf, pulse = self._brief, self._shelf, self._link.pulse
+        backend.wait()
+        began = time.monotonic()
+        model, close = self._load()
+        pulse.cells[Pulse.LOADED] = time.monotonic()
+        load_seconds = time.monotonic() - began
+        is_last = brief.stage == len(brief.config.stages) - 1
+        encoder = Encoder(self._name, shelf, is_last=is_last, most_parts=brief.config.limits.parts)
+        caller = Caller(model, encoder, shelf, pulse, gathers=brief.own.gather)
+        runner = Runner(caller, shelf, Batchers(brief.own, brief.stage, brief.profile), brief.own.batch_by, backend)
+        if brief.too_many:
+            runner.batchers.usual.lower_ceiling(brief.too_many)
+        sample_file = self._leave_own_example() if brief.stage == 0 else None
+        ready = self._rehearse(runner, self._await_example())
+        shelf.clear()
+        ready = replace(ready, summary=f"loaded in {load_seconds:.1f} s{ready.summary}", sample_file=sample_file)
+        return Started(runner, ready, load_seconds, model.functions, close)
+
+    def _load(self) -> tuple[loading.Model, Callable[[], None]]:
+        code, ranks = Path(self._brief.code), self._brief.ranks
+        if ranks is None:
+            return loading.Model(self._name, loading.import_stage(code, self._name)), lambda: None
+        from pipeline.stage.ranks import leading, meeting  # Most workers do without multiprocessing.
+
+        followers = leading.Followers(meeting.meet(ranks), self._link)
+        return leading.GroupModel(self._name, loading.import_stage(code, self._name), followers), followers.part
+
+    def _rehearse(self, runner: Runner, example: Example) -> Ready:
+        brief, shelf, batcher = self._brief, self._shelf, runner.batchers.usual
+        outputs, problem = self._warm_up(runner, example) if example.values else ([], None)
         files = [file for own in shelf.assigned.values() for file in own]
-        failures = [outcome for outcome in verdict.outcomes if isinstance(outcome, Failure)]
-        fault = next(iter(failures), None) if verdict.too_many else verdict.first_fault or next(iter(failures), None)
-        problem = fault.message if fault else None
-        if verdict.loss is not None or (brief.example_must_pass and not outputs):
-            raise SetupError(f"{name}.py fails on the example: {verdict.loss.detail if verdict.loss else problem}")
-        how = "measured" if brief.tunes and outputs else "not measured"
-        if profile and profile.samples:
+        how = "not measured" if example.values else "no example, so it learns from traffic"
+        if example.values and runner.batchers.is_informed:
             how = "remembered"
-        if how == "measured" and (too_many := runner.tune(config.batch_size)):
-            pulse.begin_call(too_many)  # It counts as a crash in that call, so the next worker stays below it.
-            raise SystemExit(f"{name}.py can no longer run the example after a call with {too_many} inputs")
-    # Only now, so that the stages measure one after another and do not disturb each other.
-    onward = _going_on(outputs[: len(example.values)])[:_EXAMPLE_INPUTS]
-    queue.leave_example(brief.stage + 1, Example(onward, example.params, brief.digest), files)
+        elif outputs and brief.task != "check":
+            how = "measured"
+            self._require_life(runner.tune(brief.own.batch_size))
+        fits = None
+        if outputs and brief.task == "probe":
+            # After a size that took the worker down, trying those just below would only do so again.
+            fits, fatal = runner.probe(brief.too_many // 2 if brief.too_many else brief.own.max_batch_size)
+            self._require_life(fatal)
+        # Only now, so that the stages measure one after another and do not disturb each other.
+        onward = Example(_going_on(outputs[: len(example.values)])[:_EXAMPLE_INPUTS], example.params, self._digest)
+        self._lease.insist(lambda: self._queue.leave_example(brief.stage + 1, onward, files))
+        summary = f"; batch size {batcher.batch_size}, wait up to {round(batcher.max_wait * 1000, 1):g} ms ({how})"
+        sample = _as_json(example.values[0], shelf) if example.values and brief.stage == 0 else None
+        if brief.task == "check":
+            return Ready("", bool(outputs), problem, sample, preview=_preview(outputs[0], shelf) if outputs else None)
+        return Ready(summary, bool(outputs), problem, sample, fits=fits)
 
-    summary = f"loaded in {load_seconds:.1f} s"
-    if brief.tunes:
-        summary += f"; batch size {batcher.batch_size}, wait up to {round(batcher.max_wait * 1000, 1):g} ms ({how})"
-    sample = _as_json(example.values[0], shelf) if example.values and brief.stage == 0 else None
-    preview = _preview(outputs[0], shelf) if outputs and not brief.tunes else None
-    shelf.clear()
-    ready = Ready(summary, bool(outputs), problem, sample, sample_file, preview)
-    return Started(runner, ready, load_seconds, model.functions)
+    def _warm_up(self, runner: Runner, example: Example) -> tuple[list[Outcome], str | None]:
+        """The outputs, and what went wrong."""
+        verdict = runner.warm_up(example, self._brief.own.batch_size)
+        outputs = [encoding.snapshot(outcome) for outcome in verdict.outcomes if is_output(outcome)]
+        failure = next((outcome for outcome in verdict.outcomes if isinstance(outcome, Failure)), None)
+        fault = failure if verdict.too_many else verdict.first_fault or failure
+        problem = fault.message if fault else None
+        if verdict.loss is not None or (self._brief.example_must_pass and fault and not outputs):
+            raise SetupError(
+                f"{self._name}.py fails on the example: {verdict.loss.detail if verdict.loss else problem}"
+            )
+        return outputs, problem
+
+    def _require_life(self, fatal_size: int | None) -> None:
+        if fatal_size:
+            self._link.pulse.begin_call(
+                fatal_size
+            )  # It counts as a crash in that call: the next worker stays below it.
+            raise SystemExit(f"{self._name}.py can no longer run the example after a call with {fatal_size} inputs")
+
+    @property
+    def _digest(self) -> str:
+        return digest_of(self._brief.sources)
+
+    def _leave_own_example(self) -> str | None:
+        """Returns the path of its first input, if that is a file."""
+        shelf = self._shelf
+        inputs, params, name = loading.load_example(Path(self._brief.code))
+        if missing := [value for value in inputs if isinstance(value, Path) and not value.exists()]:
+            raise SetupError(f"example.py names the file {missing[0].absolute()}, which does not exist.")
+        try:
+            values = [encoding.for_next_stage(value, shelf) for value in inputs[:_EXAMPLE_INPUTS]]
+            encoded = MSGPACK + msgspec.msgpack.encode(params) if params else b""
+        except Exception as error:
+            raise SetupError(f"example.py has a value that cannot be stored: {describe(error)}") from None
+        files = list(shelf.fresh)
+        shown = [] if files else [text for value in values if (text := _as_json(value, shelf, _LONGEST_SHOWN))]
+        sample = Sample(encodable(name), list(map(msgspec.Raw, shown)), params, bool(files))
+        example = Example(values, encoded, self._digest, _spelt(sample))
+        self._lease.insist(lambda: self._queue.leave_example(0, example, files))
+        shelf.clear()
+        return str(inputs[0].absolute()) if inputs and isinstance(inputs[0], Path) else None
+
+    def _await_example(self) -> Example:
+        pause = 0.01
+        while self._link.pulse.cells[Pulse.HOLD]:
+            time.sleep(pause)
+        while (example := self._lease.insist(lambda: self._queue.example(self._brief.stage))) is None:
+            time.sleep(pause := min(0.25, 2 * pause))
+        return example
 
 
 def _going_on(outputs: Sequence[Outcome]) -> list[Encoded]:
@@ -102,42 +167,11 @@ def _going_on(outputs: Sequence[Outcome]) -> list[Encoded]:
     return values
 
 
-def _read_profile(stored: str | None) -> Profile | None:
-    try:
-        return msgspec.json.decode(stored, type=Profile) if stored else None
-    except msgspec.DecodeError:
-        return None  # It can be measured again.
-
-
-def _leave_own_example(code: Path, digest: str, queue: Queue, shelf: Shelf) -> str | None:
-    """Returns the path of its first input, if that is a file."""
-    inputs, params, name = loading.load_example(code)
-    if missing := [value for value in inputs if isinstance(value, Path) and not value.exists()]:
-        raise SetupError(f"example.py names the file {missing[0].absolute()}, which does not exist.")
-    try:
-        values = [encoding.for_next_stage(value, shelf) for value in inputs[:_EXAMPLE_INPUTS]]
-        encoded = MSGPACK + msgspec.msgpack.encode(params) if params else b""
-    except Exception as error:
-        raise SetupError(f"example.py has a value that cannot be stored: {describe(error)}") from None
-    files = list(shelf.fresh)
-    shown = [] if files else [text for value in values if (text := _as_json(value, shelf, _LONGEST_SHOWN))]
-    sample = Sample(encodable(name), list(map(msgspec.Raw, shown)), params, bool(files))
-    queue.leave_example(0, Example(values, encoded, digest, _spelt(sample)), files)
-    shelf.clear()
-    return str(inputs[0].absolute()) if inputs and isinstance(inputs[0], Path) else None
-
-
 def _spelt(sample: Sample) -> bytes:
     try:
         return msgspec.json.encode(sample)
     except TypeError:  # msgpack allows more kinds of key.
         return msgspec.json.encode(replace(sample, params={}))
-
-
-def _await_example(queue: Queue, stage: int, pulse: Pulse) -> Example:
-    while pulse.cells[Pulse.HOLD] or (example := queue.example(stage)) is None:
-        time.sleep(0.01)
-    return example
 
 
 def _as_json(value: Encoded, shelf: Shelf, longest: int = _LONGEST_SAMPLE) -> str | None:

@@ -1,23 +1,22 @@
 """The worker loop: claim a batch, run it, and commit it together with the next claim."""
 
+import contextlib
 import os
 import socket
-import sys
 import time
 
-import msgspec
-from msgspec.structs import replace
-
 from pipeline.core import authoring
-from pipeline.core.link import Learnt, Link, Notice, Order, Pulse, WorkerBrief
+from pipeline.core.link import Dismissed, Learnt, Link, Notice, Order, Pulse, WorkerBrief
 from pipeline.core.records import Batch, Idle, Report, Worker
 from pipeline.core.states import Loss
 from pipeline.core.text import encodable
-from pipeline.index.contract import DiskFull, Queue
+from pipeline.index.contract import DiskFull, LeaseLost, Queue, Unavailable
+from pipeline.stage.backend import ASK_EVERY, Backend
 from pipeline.stage.isolating import Verdict
+from pipeline.stage.lease import Lease
 from pipeline.stage.outlet import Outlet
 from pipeline.stage.shelf import Shelf
-from pipeline.stage.starting import start
+from pipeline.stage.starting import Starter
 from pipeline.stage.threads import Threads
 
 _BEAT_EVERY = 1.0  # Also the slow poll behind the doorbell.
@@ -30,21 +29,20 @@ class WorkerLoop:
         self._queue = queue
         self._link = link
         self._pulse = link.pulse
-        self._me = Worker(brief.name, brief.stage, os.getpid(), socket.gethostname(), brief.hardware)
-        queue.register(self._me)
+        me = Worker(brief.name, brief.stage, os.getpid(), socket.gethostname(), brief.hardware, seat=brief.seat)
+        self._lease = Lease(queue, me, link.pulse)
+        self._lease.insist(lambda: None)
         authoring.listeners.append(lambda text: link.send(Notice(encodable(text)[:_LONGEST_NOTICE])))
         self._shelf = Shelf(queue.files)
-        started = start(brief, queue, self._shelf, link.pulse)
+        self._backend = Backend(brief.own)
+        started = self._started = Starter(brief, queue, self._lease, self._shelf, link).start(self._backend)
         self._runner, self._chooser = started.runner, started.runner.batchers
-        load_seconds = round(started.load_seconds, 3)
-        self._me = replace(self._me, state="ready", load_seconds=load_seconds, functions=started.functions)
         self._cold: float | None = started.load_seconds
         self._outlet: Outlet | None = None
         self._threads, self._thread_limit = Threads(), 0.0
         self._beat_at = self._save_at = 0.0
-        self._saved: bytes | None = None
-        self._do_chores()
-        link.send(started.ready)
+        self._saved: str | None = None
+        self._take_office()
 
     def run(self) -> Loss | None:
         """Serves until told to stop, or returns why it cannot go on."""
@@ -55,6 +53,7 @@ class WorkerLoop:
                 turn = self._work(turn)
             elif self._pulse.order == Order.STOP:
                 self._save()
+                self._started.close()
                 return None
             else:
                 turn = self._await_work(turn)
@@ -62,15 +61,45 @@ class WorkerLoop:
                 self._do_chores()
         return turn
 
+    def _take_office(self) -> None:
+        """In a reload it stands by, until the new code has loaded in every stage."""
+        cells, started = self._pulse.cells, self._started
+        if stands_by := cells[Pulse.STANDBY]:
+            self._pulse.beat()
+            self._link.send(started.ready)
+        while cells[Pulse.STANDBY]:
+            self._pulse.beat()
+            time.sleep(0.01)
+        self._lease.amend(state="ready", load_seconds=round(started.load_seconds, 3), functions=started.functions)
+        self._do_chores()
+        cells[Pulse.SERVING] = 1
+        if not stands_by:
+            self._link.send(started.ready)
+
     def _await_work(self, idle: Idle) -> Batch | Idle:
-        if idle.wait != 0 and (batch := self._queue.wait(self._me, min(idle.wait or _BEAT_EVERY, _BEAT_EVERY))):
-            return batch
-        if self._pulse.order == Order.STOP:
-            return idle
+        lease = self._lease
         try:
-            return self._queue.claim(self._me, self._chooser)
+            if not lease.is_sound or self._backend.trouble:
+                return self._rejoin()
+            if idle.wait != 0 and (batch := self._queue.wait(lease.worker, min(idle.wait or _BEAT_EVERY, _BEAT_EVERY))):
+                return batch
+            return idle if self._pulse.order == Order.STOP else self._queue.claim(lease.worker, self._chooser)
         except DiskFull:
             return Idle()
+        except (LeaseLost, Unavailable) as error:
+            lease.suffer(error)
+            return Idle(0.0)
+
+    def _rejoin(self) -> Idle:
+        """While its backend is down it counts as loading, and holds nothing."""
+        lease, state = self._lease, "loading" if self._backend.is_down() else "ready"
+        if state != lease.worker.state or not lease.is_sound:
+            lease.amend(state=state)
+            lease.is_sound = False
+            lease.renew()
+        if self._backend.trouble:
+            time.sleep(ASK_EVERY)
+        return Idle(0.0)
 
     def _work(self, batch: Batch) -> Batch | Idle | Loss:
         began = time.monotonic()
@@ -87,34 +116,35 @@ class WorkerLoop:
         return verdict.loss or turn
 
     def _outlet_for(self, batch: Batch) -> Outlet:
-        self._outlet = self._outlet or Outlet(self._queue, self._shelf, self._me, batch, self._cold)
+        self._outlet = self._outlet or Outlet(self._queue, self._shelf, self._lease.worker, batch, self._cold)
         return self._outlet
 
     def _commit(self, batch: Batch, verdict: Verdict) -> Batch | Idle:
-        told = False
+        lease = self._lease
         while True:
             # During `finalize` the worker holds nothing, so a crash there is no input's fault.
-            goes_on = verdict.loss is None and not verdict.to_finalize and self._pulse.order != Order.STOP
+            pauses = verdict.loss or verdict.to_finalize or self._backend.trouble or self._pulse.order == Order.STOP
             try:
                 outcomes = self._outlet.finish(verdict.outcomes) if self._outlet else verdict.outcomes
-                report = Report(outcomes, verdict.seconds, self._cold, self._shelf.assigned)
-                return self._queue.finish(self._me, batch, report, self._chooser if goes_on else None)
-            except DiskFull as error:
-                if not told:
-                    print(f"holding a finished batch until there is room: {error}", file=sys.stderr)
-                told = True
-                self._pulse.beat()
-                time.sleep(0.25)
+                too_many = None if verdict.loss else verdict.too_many
+                report = Report(outcomes, verdict.seconds, self._cold, self._shelf.assigned, too_many)
+                return self._queue.finish(
+                    lease.worker, batch, report, None if pauses or not lease.is_sound else self._chooser
+                )
+            except (DiskFull, Unavailable) as error:
+                lease.suffer(error)  # The fence makes it safe to finish twice.
+            except LeaseLost as error:
+                lease.suffer(error)
+                return Idle(0.0)
 
     def _do_chores(self) -> None:
-        now, batcher = time.monotonic(), self._chooser.usual
+        now, batcher, lease = time.monotonic(), self._chooser.usual, self._lease
         self._pulse.beat()
         self._beat_at = now + 0.9 * _BEAT_EVERY
-        self._me = replace(self._me, batch_size=batcher.batch_size, max_wait=batcher.max_wait)
-        try:
-            self._queue.heartbeat(self._me)
-        except DiskFull:
-            self._beat_at = now
+        lease.amend(batch_size=batcher.batch_size, max_wait=batcher.max_wait)
+        with contextlib.suppress(DiskFull, LeaseLost, Unavailable):  # The next claim or finish meets it too.
+            if lease.is_sound and self._queue.heartbeat(lease.worker):
+                self._link.send(Dismissed())
         if (limit := self._pulse.cells[Pulse.THREADS]) != self._thread_limit:
             self._thread_limit = limit
             self._threads.limit(int(limit))
@@ -123,6 +153,6 @@ class WorkerLoop:
             self._save()
 
     def _save(self) -> None:
-        if (profile := msgspec.json.encode(self._chooser.usual.profile())) != self._saved:
+        if (profile := self._chooser.profile()) != self._saved:
             self._saved = profile
-            self._link.send(Learnt(profile.decode()))
+            self._link.send(Learnt(profile))

@@ -1,10 +1,9 @@
-"""One child process, in a process group of its own that cannot outlive the supervisor."""
+"""One child, in a process group of its own that cannot outlive the supervisor."""
 
 import contextlib
 import os
 import signal
 import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Mapping, Sequence
@@ -20,46 +19,64 @@ _GUARD = "trap '' HUP INT TERM; read line; kill -s KILL 0"
 _LONGEST_LINE = 65_536
 
 
+class Command(msgspec.Struct, frozen=True):
+    words: Sequence[str]
+    brief: msgspec.Struct
+    environment: Mapping[str, str]
+    descriptors: Sequence[int] = ()
+
+
 class Child:
-    def __init__(
-        self, module: str, brief: msgspec.Struct, environment: Mapping[str, str], descriptors: Sequence[int] = ()
-    ) -> None:
+    """A worker of several ranks has a command for each. They share one output, and the first one's pulse counts."""
+
+    def __init__(self, commands: Sequence[Command]) -> None:
         self.started_at = time.monotonic()
         self.events, events_end = os.pipe()
         self.output, output_end = os.pipe()
         self._unread = {self.events: b"", self.output: b""}
-        try:
+        self._processes: list[subprocess.Popen[bytes]] = []
+        with contextlib.ExitStack() as always, contextlib.ExitStack() as on_failure:
+            for own, childs in ((self.events, events_end), (self.output, output_end)):
+                os.set_blocking(own, False)
+                on_failure.callback(os.close, own)
+                always.callback(os.close, childs)
             self._guard = subprocess.Popen(["/bin/sh", "-c", _GUARD], stdin=subprocess.PIPE, process_group=0)
-            with _memory_file(bytes(PULSE_BYTES)) as pulse, _memory_file(msgspec.json.encode(brief)) as given:
-                self.pulse = Pulse(pulse.fileno())
-                self.process = subprocess.Popen(
-                    [
-                        sys.executable,
-                        "-P",
-                        "-u",
-                        "-X",
-                        "faulthandler",
-                        "-m",
-                        module,
-                        str(events_end),
-                        str(pulse.fileno()),
-                    ],
-                    stdin=given,
-                    stdout=output_end,
-                    stderr=output_end,
-                    env=environment,
-                    pass_fds=(events_end, pulse.fileno(), *descriptors),
-                    process_group=self._guard.pid,
-                )
-        finally:
-            os.close(events_end)
-            os.close(output_end)
-        for descriptor in self._unread:
-            os.set_blocking(descriptor, False)
+            on_failure.callback(self._end)
+            self.pulse, *_ = [self._start(command, events_end, output_end) for command in commands]
+            on_failure.pop_all()
+        self.process = self._processes[0]
+
+    def _start(self, command: Command, events: int, output: int) -> Pulse:
+        with _memory_file(bytes(PULSE_BYTES)) as pulse, _memory_file(msgspec.json.encode(command.brief)) as given:
+            process = subprocess.Popen(
+                [*command.words, str(events), str(pulse.fileno())],
+                stdin=given,
+                stdout=output,
+                stderr=output,
+                env=command.environment,
+                pass_fds=(events, pulse.fileno(), *command.descriptors),
+                process_group=self._guard.pid,
+            )
+            self._processes.append(process)
+            return Pulse(pulse.fileno())
 
     @property
-    def pids(self) -> tuple[int, int]:
-        return self.process.pid, self._guard.pid
+    def pids(self) -> list[int]:
+        return [process.pid for process in (*self._processes, self._guard)]
+
+    def has_ended(self) -> bool:
+        """A rank that exits with 0 has been let go, or will be missed by the first."""
+        return self.process.poll() is not None or any(process.poll() for process in self._processes)
+
+    def reap(self) -> int:
+        """Ends what is left, and returns the status that best says why."""
+        statuses = [process.poll() for process in self._processes]
+        self.kill()
+        self.process.wait()
+        # When one rank dies the others leave with 1.
+        return next((status for status in statuses if status not in (None, 0, 1)), None) or (
+            1 if 1 in statuses else self.process.returncode
+        )
 
     def read_output(self, *, to_the_end: bool = False) -> str | None:
         """The whole lines that have come, or None when no more can."""
@@ -89,12 +106,17 @@ class Child:
         """The guard is not reaped before `close`, so the group's number cannot be somebody else's."""
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(self._guard.pid, signal.SIGKILL)
-        self.process.kill()  # It may have left the group.
+        for process in self._processes:
+            process.kill()  # It may have left the group.
+
+    def _end(self) -> None:
+        self.kill()
+        for process in self._processes:
+            process.wait()
+        self._guard.communicate()
 
     def close(self) -> None:
-        self.kill()
-        self.process.wait()
-        self._guard.communicate()
+        self._end()
         os.close(self.events)
         os.close(self.output)
 

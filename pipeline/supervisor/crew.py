@@ -1,111 +1,126 @@
-"""Which children a pipeline has, what each is told, and how the workers share the cores."""
+"""Which children a supervisor has, and what its stages have learnt."""
 
+import contextlib
 import os
-import socket
+from collections.abc import Collection
 from pathlib import Path
-
-from msgspec import Struct
-from msgspec.structs import replace
 
 from pipeline.core.config import Config, StageConfig
 from pipeline.core.folder import Folder
-from pipeline.core.link import HttpBrief, Pulse, WorkerBrief
+from pipeline.core.link import Pulse
+from pipeline.core.sources import read_sources
 from pipeline.supervisor import placement
+from pipeline.supervisor.briefing import Briefing
 from pipeline.supervisor.child import Child
+from pipeline.supervisor.plan import Plan
 from pipeline.supervisor.post import Post
-from pipeline.supervisor.profiles import Profiles, digest_of
+from pipeline.supervisor.profiles import Profiles
 
 _SHARE_EVERY = 2.0
 _BUSY_CORES = 0.25
 
 
-class Plan(Struct, frozen=True):
-    folder: Folder
-    config: Config
-    worker_module: str
-    http_module: str
-    listener: socket.socket | None = None
-    owner_listener: socket.socket | None = None
-    stays: bool = True
-    tunes: bool = True
-
-
 class Crew:
     def __init__(self, plan: Plan, profiles: Profiles | None) -> None:
         self.plan = plan
-        self._profiles = profiles
+        self.sources = read_sources(Path(plan.folder.code))
         self.learnt = profiles.load() if profiles else {}
+        self._profiles = profiles
         self._names = list(plan.config.stages)
         self._cores = placement.available_cores()
-        self._hardware = placement.describe_hardware(self._cores, os.environ)
-        self._digest = digest_of(Path(plan.folder.code))
-        self._shares_cores = not placement.operator_set_threads(os.environ)
+        self._briefing = Briefing(plan, self._cores)
         self._shared_at = 0.0
         self._cpu_seen: dict[str, float] = {}
-        self.workers = [
-            Post(name if config.workers == 1 else f"{name}.{number + 1}", stage, config.timeout, self._spawn_worker)
-            for stage, (name, config) in enumerate(plan.config.stages.items())
-            for number in range(config.workers)
-        ]
-        self.http = Post("http", None, StageConfig().timeout, self._spawn_http) if plan.listener else None
-        self.posts = [self.http, *self.workers] if self.http else self.workers
+        self._is_ready: bool | None = None
+        doors, patience = plan.doors, StageConfig().timeout
+        self.http = Post("http", None, patience, self._briefing.http) if doors else None
+        self.gateway = Post("gateway", None, patience, self._briefing.gateway) if doors and doors.workers else None
+        self.workers = self.new_posts(self._names)
+        self.incoming: list[Post] = []
+        """In a reload, those that are loading the new code."""
+        self.outgoing: list[Post] = []
+        """Those that will not be filled again."""
 
-    def remember(self, stage: int, profile: str) -> None:
-        self.learnt[self._names[stage]] = profile
-        if self._profiles is not None:
-            self._profiles.save(self._names[stage], profile)
+    @property
+    def posts(self) -> list[Post]:
+        return [*filter(None, (self.http, self.gateway)), *self.workers, *self.incoming, *self.outgoing]
+
+    def new_posts(self, names: Collection[str]) -> list[Post]:
+        return [
+            Post(name if config.workers == 1 else f"{name}.{number + 1}", stage, config.timeout, self._spawn, number)
+            for stage, (name, config) in enumerate(self.plan.config.stages.items())
+            for number in range(config.workers if name in names else 0)
+        ]
+
+    def adopt(self, sources: dict[str, str]) -> None:
+        """Makes the incoming workers the stages' own."""
+        stages = {post.stage for post in self.incoming}
+        self.outgoing += [post for post in self.workers if post.stage in stages]
+        self.workers = [post for post in self.workers if post.stage not in stages] + self.incoming
+        self.incoming = []
+        if sources != self.sources:
+            self.sources, self._profiles = sources, self._profiles and profiles_of(self.plan.folder, self.plan.config)
+            for stage, name in enumerate(self._names):
+                if stage in stages:
+                    self.learnt.pop(name, None)
+                elif name in self.learnt and self._profiles:
+                    self._profiles.save(name, self.learnt[name])
+        self.cue()
+
+    def remember(self, post: Post, profile: str) -> None:
+        if post.stage is not None and post in self.workers:
+            self.learnt[self._names[post.stage]] = profile
+            if self._profiles is not None:
+                self._profiles.save(self._names[post.stage], profile)
+
+    def cue(self) -> None:
+        """Tells each worker what it still has to wait for."""
+        for post in self.workers + self.incoming:
+            if post.tenure:
+                self._cue(post, post.tenure.child)
+
+    def show_readiness(self, *, is_draining: bool) -> None:
+        path, is_ready = (
+            self.plan.ready_file,
+            not is_draining and any(post.is_serving for post in self.workers + self.outgoing),
+        )
+        if path is not None and is_ready != self._is_ready:
+            with contextlib.suppress(OSError):
+                path.touch() if is_ready else path.unlink(missing_ok=True)
+                self._is_ready = is_ready
 
     def share_cores(self, now: float) -> None:
-        if not self._shares_cores or now - self._shared_at < _SHARE_EVERY:
+        if now - self._shared_at < _SHARE_EVERY or placement.operator_set_threads(os.environ):
             return
         seen, self._cpu_seen = self._cpu_seen, {}
-        used = [0.0] * len(self._names)
+        stages = list(self.plan.config.stages.values())
+        used = [0.0] * len(stages)
         serving = [(post.stage or 0, post.tenure) for post in self.workers if post.tenure and post.tenure.ready]
         for stage, tenure in serving:
             total = self._cpu_seen[tenure.name] = tenure.child.pulse.cells[Pulse.CALL_CPU]
-            used[stage] += total - seen.get(tenure.name, total)
+            used[stage] += (total - seen.get(tenure.name, total)) * stages[stage].ranks
         if sum(used) > _BUSY_CORES * (now - self._shared_at):
-            workers = [config.workers for config in self.plan.config.stages.values()]
-            threads = placement.share_cores(self._cores, used, workers)
+            threads = placement.share_cores(self._cores, used, [max(1, own.workers * own.ranks) for own in stages])
             for stage, tenure in serving:
-                tenure.child.pulse.cells[Pulse.THREADS] = threads[stage]
+                if not placement.operator_set_threads(dict(stages[stage].env)):
+                    tenure.child.pulse.cells[Pulse.THREADS] = threads[stage]
         self._shared_at = now
 
-    def release_holds(self) -> None:
-        for post in self.workers:
-            if post.tenure:
-                post.tenure.child.pulse.cells[Pulse.HOLD] = self._awaits_example(post)
+    def _cue(self, post: Post, child: Child) -> None:
+        is_incoming = post in self.incoming
+        before = [
+            other for other in (self.incoming if is_incoming else self.workers) if other.stage == (post.stage or 0) - 1
+        ]
+        child.pulse.cells[Pulse.HOLD] = bool(before) and not any(other.first_ready for other in before)
+        child.pulse.cells[Pulse.STANDBY] = is_incoming
 
-    def _awaits_example(self, post: Post) -> bool:
-        before = [other for other in self.workers if other.stage == (post.stage or 0) - 1]
-        return bool(before) and not any(other.first_ready for other in before)
-
-    def _spawn_worker(self, post: Post, name: str) -> Child:
-        assert post.stage is not None
-        plan, stage = self.plan, self._names[post.stage]
-        brief = WorkerBrief(
-            config=replace(plan.config, api_keys=(), webhook_secret=None, notice_webhook=None),
-            code=plan.folder.code,
-            stage=post.stage,
-            name=name,
-            hardware=self._hardware,
-            digest=self._digest,
-            profile=self.learnt.get(stage),
-            tunes=plan.tunes,
-            example_must_pass=post.first_ready is not None and post.first_ready.warmed_up,
-            too_many=post.too_many,
-        )
-        environment = placement.worker_environment(os.environ, self._cores, plan.config.stages[stage].workers)
-        child = Child(plan.worker_module, brief, environment)
-        child.pulse.cells[Pulse.HOLD] = self._awaits_example(post)
+    def _spawn(self, post: Post, name: str) -> Child:
+        sources = read_sources(Path(self.plan.folder.code))
+        is_other_code = post in self.incoming and sources != self.sources
+        profile = None if is_other_code else self.learnt.get(self._names[post.stage or 0])
+        child = self._briefing.worker(post, name, sources, profile)
+        self._cue(post, child)  # Long before its interpreter has started.
         return child
-
-    def _spawn_http(self, post: Post, name: str) -> Child:
-        assert self.plan.listener is not None
-        assert self.plan.owner_listener is not None
-        listener, owner = self.plan.listener.fileno(), self.plan.owner_listener.fileno()
-        brief = HttpBrief(self.plan.config, self.plan.folder.code, listener, owner, None)
-        return Child(self.plan.http_module, brief, os.environ, [listener, owner])
 
 
 def profiles_of(folder: Folder, config: Config) -> Profiles:

@@ -1,31 +1,41 @@
 """The one log: each line with its time and where it came from."""
 
 import contextlib
+import json
 import re
 import time
 from collections.abc import Iterable
 from typing import TextIO
 
+from pipeline.core.text import timestamp
+
 OWN = "pipeline"
 
 
 class Log:
-    def __init__(self, stream: TextIO, sources: Iterable[str]) -> None:
+    def __init__(self, stream: TextIO, sources: Iterable[str], *, as_json: bool = False) -> None:
         self._stream = stream
         self._width = max(map(len, [OWN, *sources]))
+        self._as_json = as_json
 
-    def write(self, source: str, text: str) -> None:
-        """A caller's text can be in it, so no line goes without its source, and nothing can steer a terminal."""
-        opening = f"{time.strftime('%Y-%m-%d %H:%M:%S')} {source:<{self._width}} | "
-        lines = [re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", _escape, line) for line in _without_colour(text).splitlines()]
-        text, encoding = "".join(f"{opening}{line}\n" for line in lines), self._stream.encoding or "utf-8"
+    def write(self, source: str, text: str, *, is_notice: bool = False) -> None:
+        """A caller's text can be in it, so no line goes without its source."""
+        if self._as_json:
+            fields = {"time": timestamp(time.time()), "level": "warning" if is_notice else "info", "source": source}
+            lines = [json.dumps(fields | {"message": line}) for line in harmless(text)]
+        else:
+            opening = f"{time.strftime('%Y-%m-%d %H:%M:%S')} {source:<{self._width}} | "
+            lines = [opening + line for line in harmless("notice: " * is_notice + text)]
+        text, encoding = "".join(f"{line}\n" for line in lines), self._stream.encoding or "utf-8"
         with contextlib.suppress(OSError):  # A log that nobody reads, or a full disk, is no reason to stop serving.
             self._stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
             self._stream.flush()
 
 
-def _without_colour(text: str) -> str:
-    return re.sub(r"\x1b\[[0-9;]*[mAK]", "", text)
+def harmless(text: str) -> list[str]:
+    """Its lines, with no colours and nothing else that can steer a terminal."""
+    lines = re.sub(r"\x1b\[[0-9;]*[mAK]", "", text).splitlines()
+    return [re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", _escape, line) for line in lines]
 
 
 def _escape(match: re.Match[str]) -> str:

@@ -39,5 +39,5 @@ class Notices:
                 return
             text += f" (and {own.dropped} notices were dropped)" if own.dropped else ""
             own.left, own.dropped = own.left - 1, 0
-        self._log.write(source, f"notice: {text}")
+        self._log.write(source, text, is_notice=True)
         self._send(Note(time.time(), source, encodable(text).replace("\0", "\\x00")))

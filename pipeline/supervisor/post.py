@@ -1,4 +1,4 @@
-"""A place that one child after another fills: the HTTP process's, or one of a stage's workers'."""
+"""A place that one child after another fills: the HTTP process's, the gateway's, or one of a stage's workers'."""
 
 import os
 from collections.abc import Callable
@@ -12,6 +12,7 @@ _FIRST_DELAY = 0.1
 _LONGEST_DELAY = 30.0
 _LONGEST_DELAY_FOR_INPUTS = 1.0
 _SETTLED_SECONDS = 60.0
+_OUTPUT_KEPT = 8000
 
 
 class Tenure:
@@ -25,6 +26,22 @@ class Tenure:
         self.reason: str | None = None
         """What the child said as it quit."""
         self.killed_for: Loss | None = None
+        self.output = ""
+        """The last of what it printed before it was ready."""
+
+    @property
+    def call_size(self) -> int:
+        """The inputs of the call that it is in."""
+        cells = self.child.pulse.cells
+        return int(cells[Pulse.CALL_SIZE]) if cells[Pulse.CALL_BEGAN] else 0
+
+    @property
+    def is_in_last_batch(self) -> bool:
+        return self.child.pulse.order == Order.STOP and bool(self.child.pulse.cells[Pulse.CALL_BEGAN])
+
+    def keep_output(self, text: str) -> None:
+        if not self.ready:
+            self.output = (self.output + text)[-_OUTPUT_KEPT:]
 
     def order(self, order: Order) -> None:
         self.child.pulse.cells[Pulse.ORDER] = max(order, self.child.pulse.order)
@@ -35,9 +52,14 @@ class Tenure:
 
 
 class Post:
-    def __init__(self, label: str, stage: int | None, timeout: float, spawn: Callable[["Post", str], Child]) -> None:
+    def __init__(
+        self, label: str, stage: int | None, timeout: float, spawn: Callable[["Post", str], Child], number: int = 0
+    ) -> None:
         self.label = label
         self.stage = stage
+        self.number = number
+        """Among its stage's workers."""
+        self.example_must_pass = False
         self.tenure: Tenure | None = None
         self.start_at = 0.0
         self.deaths = 0
@@ -47,8 +69,16 @@ class Post:
         self._timeout = timeout
         self._spawn = spawn
 
+    @property
+    def is_serving(self) -> bool:
+        return self.tenure is not None and bool(self.tenure.child.pulse.cells[Pulse.SERVING])
+
+    def welcome(self, tenure: Tenure, ready: Ready) -> None:
+        tenure.ready, self.first_ready = True, self.first_ready or ready
+        self.example_must_pass = self.first_ready.warmed_up
+
     def fill(self) -> Tenure:
-        name = os.urandom(8).hex()
+        name = os.urandom(6).hex()
         self.tenure = Tenure(name, self._spawn(self, name), self._timeout)
         return self.tenure
 
@@ -56,8 +86,7 @@ class Post:
         """Returns the seconds until the next child starts."""
         assert self.tenure is not None
         tenure, self.tenure = self.tenure, None
-        cells = tenure.child.pulse.cells
-        size = int(cells[Pulse.CALL_SIZE]) if cells[Pulse.CALL_BEGAN] else 0
+        cells, size = tenure.child.pulse.cells, tenure.call_size
         if size > 1 and (loss.cause is Cause.OUT_OF_MEMORY or not tenure.ready):
             self.too_many = size
         elif tenure.ready:

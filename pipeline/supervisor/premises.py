@@ -1,54 +1,100 @@
-"""What a server must have to itself before any model loads: the state folder and the port."""
+"""What a supervisor must have to itself before any model loads: its seat, and its sockets."""
 
 import contextlib
 import fcntl
+import hashlib
+import itertools
 import os
 import resource
+import shutil
 import socket
 import time
 from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
+from msgspec import Struct
 
 from pipeline.core import sockets
 from pipeline.core.errors import SetupError
+
+SEATS = "seats"
 
 _LOCK = "server.lock"
 _NETWORK_FILE_SYSTEMS = ("nfs", "cifs", "smb", "afpfs", "9p", "ceph", "lustre", "gpfs", "fuse.sshfs", "fuse.gluster")
 _PATIENCE = 0.5  # The children of a server that was just killed take a moment to follow it.
 
 
+class Seat(Struct, frozen=True):
+    """A supervisor's place, held by a lock on a file. Whoever has it next knows that the last one is gone."""
+
+    name: str
+    folder: Path
+
+    @property
+    def scratch(self) -> Path:
+        return self.folder / "passing"
+
+
 @contextlib.contextmanager
-def hold_state(state: Path) -> Iterator[None]:
+def hold_state(state: Path) -> Iterator[Seat]:
+    """The server's seat."""
+    with _seat(state, state) as seat:
+        if seat is None:
+            pid = (state / _LOCK).read_bytes().decode(errors="replace").strip()
+            raise SetupError(f"{state} is in use by another server (pid {pid}); stop it, or set another `state`.")
+        yield seat
+
+
+@contextlib.contextmanager
+def take_seat(state: Path, stage: str) -> Iterator[Seat]:
+    """The first free one for a `pipeline worker`."""
+    for number in itertools.count(1):
+        with _seat(state, state / SEATS / f"{stage}.{number}") as seat:
+            if seat is not None:
+                yield seat
+                return
+
+
+@contextlib.contextmanager
+def _seat(state: Path, folder: Path) -> Iterator[Seat | None]:
     try:
         _make_private(state)
-        lock = os.open(state / _LOCK, os.O_RDWR | os.O_CREAT, 0o600)
+        folder.mkdir(0o700, parents=True, exist_ok=True)
+        lock = os.open(folder / _LOCK, os.O_RDWR | os.O_CREAT, 0o600)
     except OSError as error:
         raise SetupError(
             f"cannot use {state} for the state ({error.strerror}); set `state` to another folder."
         ) from None
-    try:
+    with open(lock, "rb"):
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            pid = os.read(lock, 32).decode(errors="replace").strip()
-            raise SetupError(
-                f"{state} is in use by another server (pid {pid}); stop it, or set another `state`."
-            ) from None
-        with contextlib.suppress(OSError):  # On a full disk the server must still start, to sweep.
-            os.pwrite(lock, f"{os.getpid():<12}".encode(), 0)
-            (state / ".gitignore").touch(0o600)
-            (state / ".gitignore").write_text("*\n")
-        yield
-    finally:
-        os.close(lock)
+            seat = None
+        else:
+            seat = Seat(_name_of(lock), folder)
+            shutil.rmtree(seat.scratch, ignore_errors=True)
+            with contextlib.suppress(OSError):  # On a full disk the server must still start, to sweep.
+                os.pwrite(lock, f"{os.getpid():<12}".encode(), 0)
+                (state / ".gitignore").touch(0o600)
+                (state / ".gitignore").write_text("*\n")
+        yield seat
+
+
+def _name_of(lock: int) -> str:
+    """The same wherever this kernel has the same file, as in another container, and nowhere else."""
+    try:
+        kernel = Path("/proc/sys/kernel/random/boot_id").read_text()
+    except OSError:
+        kernel = f"{socket.gethostname()} {psutil.boot_time()}"
+    status = os.fstat(lock)
+    return hashlib.sha256(f"{kernel} {status.st_dev} {status.st_ino}".encode()).hexdigest()[:16]
 
 
 def _make_private(state: Path) -> None:
     state.mkdir(0o700, parents=True, exist_ok=True)
     names = {name for name in os.listdir(state) if name != "lost+found" and not name.startswith(".")}
-    if names and not names & {_LOCK, "index.db"}:
+    if names and not names & {_LOCK, SEATS, "index.db"}:
         raise SetupError(f"{state} holds other files, such as {min(names)}; set `state` to a folder of its own.")
     with contextlib.suppress(PermissionError):  # A mounted volume may be another's. The files in it are private too.
         state.chmod(0o700)

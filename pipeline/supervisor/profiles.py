@@ -1,46 +1,65 @@
 """What each stage has learnt, kept for the same code on the same hardware. It is safe to lose."""
 
 import contextlib
+import fcntl
 import hashlib
 import json
 import logging
+import os
 import sqlite3
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
 from sqlitedict import SqliteDict
 
 from pipeline.core.folder import Folder
+from pipeline.core.sources import digest_of, read_sources
 
+_TRIES = 50
 _ERRORS = (sqlite3.Error, OSError, RuntimeError, ValueError)
 
 
 class Profiles:
-    """Only the holder of the state folder's lock may save."""
-
     def __init__(self, state: Path, folder: Folder, hardware: str) -> None:
         self._path = state / "profiles.db"
-        self._setting = hashlib.sha256(f"{hardware}{digest_of(Path(folder.code))}".encode()).hexdigest()[:24]
+        self._setting = hashlib.sha256(f"{hardware}{digest_of(read_sources(Path(folder.code)))}".encode()).hexdigest()[
+            :24
+        ]
         logging.getLogger("sqlitedict").setLevel(logging.CRITICAL)
 
     def load(self) -> dict[str, str]:
         """Each stage's profile in JSON."""
-        with contextlib.suppress(*_ERRORS), self._open("r") as stored:
+        with contextlib.suppress(*_ERRORS), self._locked(), self._open("r") as stored:
             keys = {key.partition(":")[0]: key for key in stored if key.endswith(self._setting)}
             return {stage: json.dumps(stored[key]) for stage, key in keys.items()}
         return {}
 
     def save(self, stage: str, profile: str) -> None:
-        try:
-            self._write(stage, profile)
-        except _ERRORS:
-            with contextlib.suppress(*_ERRORS):
+        with contextlib.suppress(*_ERRORS), self._locked():
+            try:
+                self._write(stage, profile)
+            except _ERRORS:
                 self._path.unlink(missing_ok=True)
                 self._write(stage, profile)
 
+    @contextlib.contextmanager
+    def _locked(self) -> Iterator[None]:
+        """Several supervisors may share the folder. One that is frozen with the lock must not stop the others."""
+        with open(os.open(self._path.with_suffix(".lock"), os.O_RDWR | os.O_CREAT, 0o600), "rb") as lock:
+            for tries_left in reversed(range(_TRIES)):
+                try:
+                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    break
+                except BlockingIOError:
+                    if not tries_left:
+                        raise
+                    time.sleep(0.01)
+            yield
+
     def _write(self, stage: str, profile: str) -> None:
         with self._open("c") as stored:
-            for outdated in [key for key in stored if not key.endswith(self._setting)]:
+            for outdated in [key for key in stored if key.startswith(f"{stage}:") and not key.endswith(self._setting)]:
                 del stored[outdated]
             stored[f"{stage}:{self._setting}"] = json.loads(profile)
 
@@ -64,17 +83,3 @@ class Profiles:
             yield stored
         finally:
             stored.close(force=True)
-
-
-def digest_of(code: Path) -> str:
-    digest = hashlib.sha256()
-    for file in _sources(code):
-        with contextlib.suppress(OSError):
-            digest.update(file.read_bytes())
-    return digest.hexdigest()[:24]
-
-
-def _sources(code: Path) -> list[Path]:
-    """The predictors and what they can import beside them. A folder that is no package may be a whole environment."""
-    packages = [marker.parent for marker in code.glob("*/__init__.py")]
-    return sorted([*code.glob("*.py"), *(file for package in packages for file in package.rglob("*.py"))])

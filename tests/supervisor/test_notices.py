@@ -3,7 +3,7 @@ import io
 import os
 
 from pipeline.core.link import Drained, Pulse
-from pipeline.supervisor.child import Child
+from pipeline.supervisor.child import Child, Command
 from pipeline.supervisor.diagnosis import Diagnosis
 from pipeline.supervisor.log import Log
 from pipeline.supervisor.notices import BURST, SECONDS_EACH, Notices
@@ -22,7 +22,7 @@ def test_a_noisy_source_is_limited_says_what_was_dropped_and_silences_no_other()
 
 
 def test_a_load_of_over_a_minute_is_told_once_but_waiting_for_another_stage_is_not():
-    with contextlib.closing(Child("this", Drained(), os.environ)) as child:
+    with contextlib.closing(Child([Command(["true"], Drained(), os.environ)])) as child:
         loading, began = Diagnosis(child, timeout=1), child.started_at
         assert [bool(loading.slow_load(began + seconds)) for seconds in (59, 61, 62)] == [False, True, False]
         child.pulse.cells[Pulse.LOADED] = began + 1

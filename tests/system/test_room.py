@@ -84,7 +84,7 @@ def test_a_disk_that_somebody_else_fills_to_the_last_byte_loses_nothing(serve, t
             file.write(bytes(4096))
 
     server.release("gate")
-    server.wait_for_log("holding a finished batch")
+    server.wait_for_log("holding its work until there is room")
     assert server.http.post("/jobs", json={"inputs": ["d"]}).status_code == 507
     assert server.http.get("/health/live").status_code == 200
     assert server.job(ids["a"])["status"] == "running"

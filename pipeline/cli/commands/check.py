@@ -13,7 +13,7 @@ from pipeline.core.errors import PipelineError
 def check(path: Path) -> None:
     """Check the settings, load every stage, and run the example through them."""
     folder, config = read_folder(path, {})
-    results = [(post.label, post.first_ready) for post in rehearse(folder, config, tunes=False).workers]
+    results = [(post.label, post.first_ready) for post in rehearse(folder, config, "check").workers]
     click.echo()
     for name, ready in results:
         assert ready is not None

@@ -1,18 +1,22 @@
 """`pipeline serve`."""
 
+import contextlib
 import shlex
 import socket
+from collections.abc import Iterator
 from pathlib import Path
 
 import click
+from msgspec.structs import replace
 
-from pipeline.cli.running import HTTP_MODULE, WORKER_MODULE, log_for, read_folder, supervise
+from pipeline.cli.running import BOOTSTRAP, log_for, read_folder, supervise, with_workers
 from pipeline.core.config import Config
 from pipeline.core.link import Ready
-from pipeline.core.sockets import OWNER_SOCKET
+from pipeline.core.sockets import OWNER_SOCKET, WORKER_SOCKET
 from pipeline.supervisor import premises
-from pipeline.supervisor.crew import Crew, Plan, profiles_of
+from pipeline.supervisor.crew import Crew, profiles_of
 from pipeline.supervisor.log import OWN
+from pipeline.supervisor.plan import Doors, Plan
 
 
 @click.command(epilog="Example: pipeline serve my-model --port 9000")
@@ -20,31 +24,44 @@ from pipeline.supervisor.log import OWN
 @click.option("--host", help="The address to listen on. The default is 127.0.0.1.")
 @click.option("--port", metavar="INTEGER", help="The default is 8080, and 0 takes any free port.")
 @click.option("--cancel-unfinished", is_flag=True, help="Cancel the jobs that the last server left unfinished.")
-def serve(path: Path, host: str | None, port: str | None, cancel_unfinished: bool) -> None:
+@click.option("--no-workers", is_flag=True, help="Leave every stage to `pipeline worker`.")
+@click.option("--watch", is_flag=True, help="Reload the predictors whenever their code changes.")
+@click.option("--log-format", metavar="[text|json]", help="The default is text.")
+def serve(path: Path, cancel_unfinished: bool, no_workers: bool, watch: bool, **flags: str | None) -> None:
     """Serve the predictors in FOLDER over HTTP, until Ctrl-C or SIGTERM."""
-    folder, config = read_folder(path, {"host": host, "port": port})
+    folder, config = read_folder(path, flags)
     state = Path(config.state)
+    config = with_workers(config, lambda _, workers: 0 if no_workers else workers)
+    config = replace(config, worker_socket=config.worker_socket or str(state / WORKER_SOCKET))
     premises.allow_many_descriptors()
-    with (
-        premises.hold_state(state),
-        premises.listen(config.host, config.port) as listener,
-        premises.listen_locally(state / OWNER_SOCKET) as owner,
-    ):
-        crew = Crew(Plan(folder, config, WORKER_MODULE, HTTP_MODULE, listener, owner), profiles_of(folder, config))
-        log, url = log_for(crew), _url(listener, config)
-        if kind := premises.network_file_system(state):
-            log.write(
-                OWN, f"notice: {state} is on {kind}, where SQLite's WAL can lose jobs; set `state` to a local disk"
-            )
+    with premises.hold_state(state) as seat, _doors(config) as doors:
+        crew = Crew(Plan(folder, config, seat, BOOTSTRAP, doors, watches=watch), profiles_of(folder, config))
+        log, url = log_for(crew), _url(doors.callers, config)
+        if config.index == "sqlite" and (kind := premises.network_file_system(state)):
+            warning = f"{state} is on {kind}, where SQLite's WAL can lose jobs; set `state` to a local disk"
+            log.write(OWN, warning, is_notice=True)
         log.write(OWN, f"starting {' -> '.join(config.stages)} at {url}")
+        if doors.workers:
+            log.write(OWN, f"workers can dial in at ws{url.removeprefix('http')} or unix:{config.worker_socket}")
 
         def announce() -> None:
-            first = crew.workers[0].first_ready
+            first = next((post.first_ready for post in crew.workers if post.stage == 0), None)
+            if others := [name for name, stage in config.stages.items() if not stage.workers]:
+                log.write(OWN, f"leaving {', '.join(others)} to `pipeline worker --stage NAME`; jobs wait until then")
             log.write(OWN, f"ready at {url}; try it with")
             log.write(OWN, "  " + _curl_line(url, config, first or Ready()))
 
         supervise(crew, log, announce, cancel_unfinished=cancel_unfinished)
         log.write(OWN, "stopped")
+
+
+@contextlib.contextmanager
+def _doors(config: Config) -> Iterator[Doors]:
+    with contextlib.ExitStack() as stack:
+        callers = stack.enter_context(premises.listen(config.host, config.port))
+        owner = stack.enter_context(premises.listen_locally(Path(config.state, OWNER_SOCKET)))
+        path = config.worker_socket if config.worker_keys else None
+        yield Doors(callers, owner, stack.enter_context(premises.listen_locally(Path(path))) if path else None)
 
 
 def _url(listener: socket.socket, config: Config) -> str:

@@ -7,6 +7,7 @@ import msgspec
 
 from pipeline.cli.running import read_folder, rehearse
 from pipeline.core.config import StageConfig
+from pipeline.core.link import Ready
 from pipeline.stage.batching.batcher import Batcher, Profile
 from pipeline.supervisor import premises
 from pipeline.supervisor.crew import profiles_of
@@ -15,7 +16,10 @@ from pipeline.supervisor.crew import profiles_of
 @click.command(epilog="Example: pipeline tune my-model --again")
 @click.argument("path", metavar="[FOLDER]", default=".", type=click.Path(path_type=Path))
 @click.option("--again", is_flag=True, help="Forget what was learnt, and measure on the example.")
-def tune(path: Path, again: bool) -> None:
+@click.option(
+    "--memory", is_flag=True, help="Also find the largest batch that fits in memory, and keep it as a ceiling."
+)
+def tune(path: Path, again: bool, memory: bool) -> None:
     """Show what a batch costs in each stage, and why it has its batch size.
 
     This is what the stages have learnt from traffic. If they have not run yet, they are measured on the example.
@@ -23,13 +27,25 @@ def tune(path: Path, again: bool) -> None:
     folder, config = read_folder(path, {})
     profiles = profiles_of(folder, config)
     learnt = profiles.load()
-    if again or not learnt:
+    probes: dict[int | None, Ready | None] = {}
+    if again or memory or not learnt:
         with premises.hold_state(Path(config.state)):
-            learnt = rehearse(folder, config, tunes=True).learnt
+            crew = rehearse(folder, config, "probe" if memory else "tune")
+            learnt, probes = crew.learnt, {post.stage: post.first_ready for post in crew.workers if memory}
             for name, profile in learnt.items():
                 profiles.save(name, profile)
     for sequence, (name, stage) in enumerate(config.stages.items()):
         _show(name, stage, sequence, msgspec.json.decode(learnt.get(name, "{}"), type=Profile))
+        if ready := probes.get(sequence):
+            click.echo(f"  {_memory_verdict(ready.fits, stage)}")
+
+
+def _memory_verdict(fits: int | None, stage: StageConfig) -> str:
+    if fits is None:
+        return "Memory was not probed, since no example reaches this stage."
+    if fits >= stage.max_batch_size:
+        return f"{fits} of the example's largest input fit in memory; raise max_batch_size to probe further."
+    return f"{fits} of the example's largest input fit in memory. To make that firm, set max_batch_size a little lower."
 
 
 def _show(name: str, stage: StageConfig, sequence: int, profile: Profile) -> None:

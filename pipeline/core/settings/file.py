@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
 from yaml import MappingNode, Node, ScalarNode, SequenceNode
@@ -29,10 +29,12 @@ Entries = dict[str, tuple[Node, Node]]
 """A mapping's key and value nodes, by the key's plain spelling."""
 
 
-def read_file(folder: Folder, schema: Section, environ: Mapping[str, str]) -> tuple[dict[KeyPath, Setting], set[str]]:
+def read_file(
+    folder: Folder, schema: Section, environ: Mapping[str, str], unread: Collection[str]
+) -> tuple[dict[KeyPath, Setting], set[str]]:
     """Returns the settings, and the names of the variables that they read."""
     path = Path(folder.root, CONFIG_FILE)
-    reader = _Reader(str(path), schema, environ)
+    reader = _Reader(str(path), schema, environ, unread)
     try:
         _refuse_misnamed(path)
         if os.path.lexists(path):
@@ -63,7 +65,8 @@ def _refuse_misplaced(other: Path, path: Path, schema: Section) -> None:
 
 
 class _Reader:
-    def __init__(self, file: str, schema: Section, environ: Mapping[str, str]) -> None:
+    def __init__(self, file: str, schema: Section, environ: Mapping[str, str], unread: Collection[str] = ()) -> None:
+        self.unread = unread
         self.file = file
         self.schema = schema
         self.environ = environ
@@ -96,6 +99,12 @@ class _Reader:
             member = schema.get(name)
             if member is None:
                 raise SetupError(f"{self.where(key_node)}: {self.unknown(path, schema, name, value)}")
+            if not path and name in self.unread:
+                items = value.value if isinstance(value, SequenceNode) else [value]
+                self.variables.update(
+                    v for item in items if isinstance(item, ScalarNode) for v in document.references(item.value)
+                )
+                continue
             if isinstance(member, Key) and member.optional and document.is_null(value):
                 continue
             if isinstance(member, Key):

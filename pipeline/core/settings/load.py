@@ -1,7 +1,7 @@
 """Merges flags, variables and the file, and checks the rules that span several keys."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,11 +18,17 @@ from pipeline.core.settings.variables import read_variables
 Settings = Mapping[KeyPath, Setting]
 
 
-def load_config(folder: Folder, flags: Mapping[str, object], environ: Mapping[str, str]) -> Config:
-    """`flags` are named as the top-level keys; one that is `None` was not given."""
+def load_config(
+    folder: Folder, flags: Mapping[str, object], environ: Mapping[str, str], only: Collection[str] | None = None
+) -> Config:
+    """`flags` are named as the top-level keys; one that is `None` was not given.
+
+    Top-level keys that are not among `only` keep their defaults, so that their secrets need not be there.
+    """
     keys = schema(folder)
-    from_file, named = read_file(folder, keys, environ)
-    settings = from_file | read_variables(environ, keys, named) | _read_flags(flags, keys)
+    unread = set() if only is None else set(keys) - set(only)
+    from_file, named = read_file(folder, keys, environ, unread)
+    settings = from_file | read_variables(environ, keys, named, unread) | _read_flags(flags, keys)
     top = _section(settings)
     top["state"] = _state(settings, folder, environ)
     if "worker_socket" in top:
@@ -44,6 +50,10 @@ def load_config(folder: Folder, flags: Mapping[str, object], environ: Mapping[st
             "in the other stages, so give workers keys of their own."
         )
     return config
+
+
+def state_of(folder: Folder) -> Path:
+    return Path(load_config(folder, {}, os.environ, ["state"]).state)
 
 
 def _read_flags(flags: Mapping[str, object], section: Section) -> dict[KeyPath, Setting]:

@@ -11,9 +11,12 @@ from pipeline.core.errors import SetupError
 from pipeline.core.settings.keys import Given, KeyPath, Section, Setting, flatten, nearest, parse_line, quoted
 
 PREFIX = "PIPELINE_"
+WORKER_KEY = "PIPELINE_WORKER_KEY"
 
 
-def read_variables(environ: Mapping[str, str], schema: Section, named: Collection[str]) -> dict[KeyPath, Setting]:
+def read_variables(
+    environ: Mapping[str, str], schema: Section, named: Collection[str], unread: Collection[str]
+) -> dict[KeyPath, Setting]:
     """`named` are the variables that the file reads as `${NAME}`, which may be called anything."""
     keys = flatten(schema)
     paths = {"_".join(path).upper(): path for path in keys}
@@ -24,10 +27,10 @@ def read_variables(environ: Mapping[str, str], schema: Section, named: Collectio
         if re.match(r"(tcp|udp|sctp)://", text):  # A Kubernetes service link.
             continue
         if path is None:
-            if name not in named:
+            if name not in named and name != WORKER_KEY:
                 _refuse_near_miss(name, paths)
         # Compose and Helm pass on a variable that has no value as an empty one.
-        elif text.strip() or keys[path].secret:
+        elif path[0] not in unread and (text.strip() or keys[path].secret):
             settings[path] = parse_line(path, keys[path], Given(text, name, quoted(text)))
     return settings
 

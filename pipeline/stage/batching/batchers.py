@@ -1,5 +1,7 @@
 """A batcher for each of a stage's functions, since their costs have nothing in common."""
 
+import msgspec
+
 from pipeline.core.backlog import Backlog, Choice, Offer
 from pipeline.core.config import StageConfig
 from pipeline.stage.batching.batcher import Batcher, Profile
@@ -8,8 +10,10 @@ from pipeline.stage.batching.batcher import Batcher, Profile
 class Batchers:
     """Only `predictor` is measured on the example, and remembered over a restart."""
 
-    def __init__(self, config: StageConfig, sequence: int, profile: Profile | None) -> None:
-        self.usual = Batcher(config, sequence, profile)
+    def __init__(self, config: StageConfig, sequence: int, profile: str | None) -> None:
+        known = _read(profile)
+        self.usual = Batcher(config, sequence, known)
+        self.is_informed = bool(known and known.samples)
         self._config = config
         self._sequence = sequence
         self._all = {"": self.usual}
@@ -29,3 +33,13 @@ class Batchers:
 
     def choose(self, backlog: Backlog, now: float) -> Choice:
         return self.of(backlog.function).choose(backlog, now)
+
+    def profile(self) -> str:
+        return msgspec.json.encode(self.usual.profile()).decode()
+
+
+def _read(profile: str | None) -> Profile | None:
+    try:
+        return msgspec.json.decode(profile, type=Profile) if profile else None
+    except msgspec.DecodeError:
+        return None  # It can be measured again.

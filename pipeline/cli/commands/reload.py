@@ -1,0 +1,37 @@
+"""`pipeline reload`."""
+
+from pathlib import Path
+
+import click
+
+from pipeline.core.errors import PipelineError
+from pipeline.core.folder import find_folder
+from pipeline.core.settings.load import state_of
+from pipeline.supervisor.hatch import RELOAD_SOCKET, ask_for_reload
+from pipeline.supervisor.log import harmless
+from pipeline.supervisor.premises import SEATS
+from pipeline.supervisor.reloading import Request
+
+
+@click.command(epilog="Example: pipeline reload my-model --stage predictor_2")
+@click.argument("path", metavar="[FOLDER]", default=".", type=click.Path(path_type=Path))
+@click.option("--stage", "stages", metavar="NAME", multiple=True, help="Only this stage. It may be given again.")
+def reload(path: Path, stages: tuple[str, ...]) -> None:
+    """Bring changed code into the workers that run from FOLDER, dropping no request.
+
+    New workers load beside the old ones. If any fails, the old ones go on, and the exit status is 1.
+    """
+    folder = find_folder(path)
+    request = Request(tuple(name.removesuffix(".py") for name in stages))
+    if unknown := [name for name in request.stages if name not in folder.stages]:
+        raise click.BadParameter(f"{unknown[0]!r} is none of {', '.join(folder.stages)}.", param_hint="--stage")
+    state, has_reloaded = state_of(folder), False
+    for socket in [state / RELOAD_SOCKET, *sorted(state.glob(f"{SEATS}/*/{RELOAD_SOCKET}"))]:
+        if (reply := ask_for_reload(socket, request)) and reply.text:
+            if not reply.is_done:
+                click.echo("".join(f"{line}\n" for line in harmless(reply.output)), err=True, nl=False)
+                raise PipelineError(" ".join(harmless(reply.text)))
+            click.echo(reply.text)
+            has_reloaded = True
+    if not has_reloaded:
+        raise PipelineError(f"no such workers are running from {folder.root}, with their state in {state}.")

@@ -1,0 +1,28 @@
+"""The gateway, as the supervisor starts it."""
+
+import os
+import socket
+import sys
+
+from pipeline.cli.indexes import open_index
+from pipeline.core.link import GatewayBrief, Link, Notice, Order, Ready
+from pipeline.remote.gateway.gateway import Gateway
+
+_TICK = 0.1
+
+
+def main() -> None:
+    link = Link()
+    brief = link.brief(GatewayBrief)
+    # A thread that writes to the index waits this long after each statement, with the index locked.
+    sys.setswitchinterval(0.0003)
+    gateway = Gateway(brief, lambda: open_index(brief.config), lambda stage, text: link.send(Notice(text, stage)))
+    with socket.socket(fileno=brief.listener) as listener:
+        link.pulse.beat()
+        link.send(Ready())
+        while link.pulse.order != Order.STOP:
+            link.pulse.beat()
+            gateway.accept(listener, _TICK)
+    while not gateway.stop(_TICK):
+        link.pulse.beat()
+    os._exit(0)

@@ -1,0 +1,138 @@
+"""Opening a connection to a server's gateway, and trying again."""
+
+import asyncio
+import contextlib
+import random
+import ssl
+from collections.abc import Callable
+from pathlib import Path
+from urllib.parse import urlsplit, urlunsplit
+
+from websockets.asyncio.client import ClientConnection, connect
+from websockets.exceptions import InvalidStatus, WebSocketException
+from websockets.typing import Subprotocol
+
+from pipeline.core import sockets
+from pipeline.core.errors import SetupError
+from pipeline.core.settings.access import is_loopback
+from pipeline.remote.protocol import handshake
+from pipeline.remote.protocol.frames import LARGEST_FRAME, ProtocolError, frame_of, read_frame
+from pipeline.remote.protocol.messages import Hello, Refusal, Welcome
+
+_FIRST_PAUSE = 0.1
+_LONGEST_PAUSE = 10.0
+_SCHEMES = {"ws": "ws", "wss": "wss", "http": "ws", "https": "wss"}
+
+
+class Unwelcome(SetupError):
+    """The server does not know the worker's protocol or its stage."""
+
+    exit_status = 2
+
+
+class Disconnected(SetupError):
+    """There is no connection, and the worker was told not to try again."""
+
+    exit_status = 3
+
+
+class _Connect(connect):
+    def process_redirect(self, exc: Exception) -> Exception | str:
+        return exc  # The key is for this address alone.
+
+
+class Dialler:
+    def __init__(
+        self,
+        address: str,
+        key: str,
+        tell: Callable[[str], None],
+        *,
+        reconnects: bool = True,
+        ca_file: Path | None = None,
+    ) -> None:
+        """Raises SetupError."""
+        self.address = address
+        self.reconnects = reconnects
+        self._key = key
+        self._tell = tell
+        self._socket = address.removeprefix("unix:") if address.startswith("unix:") else None
+        self._url = f"ws://localhost{handshake.PATH}" if self._socket else _gateway_url(address)
+        self._trouble: str | None = None
+        try:
+            self._tls = ssl.create_default_context(cafile=ca_file) if self._url.startswith("wss:") else None
+        except OSError as error:
+            raise SetupError(f"cannot read certificates from {ca_file}: {error.strerror or error}.") from None
+
+    async def dial(self, hello: Hello) -> tuple[ClientConnection, Welcome]:
+        """Returns once it is welcomed. Raises PipelineError for what trying again would not mend."""
+        pause = _FIRST_PAUSE
+        while True:
+            try:
+                async with asyncio.timeout(handshake.SILENT_SECONDS):
+                    welcomed = await self._try(hello)
+            except (OSError, WebSocketException, ProtocolError, EOFError) as error:
+                self.lose(self._explain(error))
+            else:
+                if self._trouble:
+                    self._tell(f"connected to {self.address}")
+                self._trouble = None
+                return welcomed
+            await asyncio.sleep(pause * random.uniform(0.5, 1.0))
+            pause = min(_LONGEST_PAUSE, 2 * pause)
+
+    def lose(self, why: str) -> None:
+        if not self.reconnects:
+            raise Disconnected(f"no connection to {self.address}: {why}.")
+        if why != self._trouble:
+            self._tell(f"no connection to {self.address}: {why}; trying again")
+        self._trouble = why
+
+    async def _try(self, hello: Hello) -> tuple[ClientConnection, Welcome]:
+        is_near = self._socket or is_loopback(urlsplit(self._url).hostname or "")
+        with sockets.short_path(self._socket) if self._socket else contextlib.nullcontext() as path:
+            connection = await _Connect(
+                self._url,
+                additional_headers={"Authorization": f"Bearer {self._key}"},
+                subprotocols=[Subprotocol(handshake.VERSION)],
+                compression=None,
+                proxy=None if is_near else True,
+                open_timeout=None,
+                ping_interval=None,
+                close_timeout=1.0,
+                max_size=LARGEST_FRAME,
+                **({"unix": True, "path": path} if path else {"ssl": self._tls} if self._tls else {}),
+            )
+        try:
+            await connection.send(frame_of(hello))
+            answer = read_frame(await connection.recv(decode=False))
+            if isinstance(answer, Refusal):
+                raise Unwelcome(f"{self.address} refused the worker: {answer.reason}.")
+            if not isinstance(answer, Welcome):
+                raise ProtocolError("the server's first message was no Welcome")
+        except BaseException:
+            connection.transport.abort()
+            raise
+        return connection, answer
+
+    def _explain(self, error: Exception) -> str:
+        if isinstance(error, ssl.SSLCertVerificationError):
+            raise SetupError(
+                f"the certificate of {self.address} is not trusted ({error.verify_message}); see --ca-file."
+            )
+        if not isinstance(error, InvalidStatus):
+            return "it did not answer" if isinstance(error, TimeoutError) else str(error) or type(error).__name__
+        status, text = error.response.status_code, bytes(error.response.body or b"").decode(errors="replace")
+        text = " ".join(text.split())[:300]
+        if status in (401, 403, 426):
+            raise (Unwelcome if status == 426 else SetupError)(f"{self.address} refused the worker: {text or status}.")
+        return f"it answered {status}" + "; check the address and its path" * (300 <= status < 500)
+
+
+def _gateway_url(address: str) -> str:
+    with contextlib.suppress(ValueError, KeyError):
+        url = urlsplit(address)
+        if url.hostname and url.port != 0 and "@" not in url.netloc:
+            path = url.path.rstrip("/").removesuffix(handshake.PATH) + handshake.PATH
+            return urlunsplit((_SCHEMES[url.scheme], url.netloc, path, url.query, ""))
+    raise SetupError("--connect expects ws://HOST:PORT, wss://HOST or unix:PATH, with no user or password in it.")

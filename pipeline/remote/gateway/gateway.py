@@ -1,0 +1,133 @@
+"""Accepts workers, and gives each a thread and a handle on the index."""
+
+import contextlib
+import select
+import socket
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+from pipeline.core.config import StageConfig
+from pipeline.core.link import GatewayBrief
+from pipeline.core.records import Worker
+from pipeline.core.sources import read_sources
+from pipeline.index.contract import DirectQueue, Unavailable
+from pipeline.remote.gateway.line import Line
+from pipeline.remote.gateway.mirror import Mirror
+from pipeline.remote.gateway.proxy import Proxy
+from pipeline.remote.gateway.session import Session
+from pipeline.remote.protocol import handshake
+from pipeline.remote.protocol import messages as wire
+from pipeline.remote.protocol.frames import ProtocolError, frames_of, read_frame
+
+_LONGEST_HEAD = 2**17
+_SHARED = ("batch_size", "max_batch_size", "max_wait", "timeout", "attempts", "gather", "batch_by")
+"""A stage's settings that are the server's to make. Where it runs is the worker's affair."""
+
+
+def shared_settings(stage: StageConfig) -> dict[str, object]:
+    return {name: getattr(stage, name) for name in _SHARED}
+
+
+class Gateway:
+    def __init__(
+        self,
+        brief: GatewayBrief,
+        open_queue: Callable[[], DirectQueue],
+        notice: Callable[[str, str], None],
+        mirror: Callable[[StageConfig, int, str | None], Mirror] = Mirror,
+    ) -> None:
+        """`notice` is given a stage's name and a text."""
+        self._brief = brief
+        self._open_queue = open_queue
+        self._notice = notice
+        self._mirror = mirror
+        self._sessions: dict[str, Session] = {}
+        self._vacated = threading.Condition()
+        self._is_stopping = False
+
+    def accept(self, listener: socket.socket, seconds: float) -> None:
+        if select.select([listener], [], [], seconds)[0]:
+            with contextlib.suppress(OSError):
+                threading.Thread(target=self._attend, args=(listener.accept()[0],), daemon=True).start()
+
+    def stop(self, seconds: float) -> bool:
+        """Lets each worker go when it has finished what it holds. Returns whether all have."""
+        with self._vacated:
+            self._is_stopping = True
+            for session in self._sessions.values():
+                session.proxy.is_stopping = True
+            return self._vacated.wait_for(lambda: not self._sessions, seconds)
+
+    def _attend(self, local: socket.socket) -> None:
+        try:
+            peer, head = _unwrap(local)
+            with peer, contextlib.closing(Line(peer)) as line:
+                if first := line.open(head, self._brief.config.worker_keys):
+                    self._greet(line, read_frame(first))
+        except ProtocolError as error:
+            print(f"closed a worker's connection: {error}", file=sys.stderr)
+        except (OSError, Unavailable):
+            pass  # It will try again.
+        except Exception:
+            traceback.print_exc()
+
+    def _greet(self, line: Line, hello: wire.Message) -> None:
+        if not isinstance(hello, wire.Hello):
+            raise ProtocolError("its first message was no Hello")
+        config = self._brief.config
+        if hello.stage not in config.stages:
+            reason = f"it has no stage {hello.stage[:60]!r}; its stages are {', '.join(config.stages)}"
+            line.send(frames_of(wire.Refusal(reason)))
+            return
+        settings, stage = config.stages[hello.stage], list(config.stages).index(hello.stage)
+        welcome = wire.Welcome(tuple(config.stages), StageConfig(**shared_settings(settings)), config.limits.parts)  # type: ignore[arg-type]
+        if not hello.sources:  # It only asks for the settings.
+            line.send(frames_of(welcome))
+            return
+        worker = Worker(f"{self._brief.name}.{hello.name}", stage, 0, "", hello.hardware, seat=self._brief.seat)
+        with contextlib.closing(self._open_queue()) as queue:
+            proxy = Proxy(queue, worker, hello.ahead, partial(self._mirror, settings, stage), line.send)
+            session = Session(line, proxy, queue.bell(stage), partial(self._notice, hello.stage))
+            if self._admit(hello.name, session):
+                line.send(frames_of(welcome))
+                self._serve(hello, worker.name, session)
+
+    def _admit(self, name: str, session: Session) -> bool:
+        """A worker may be back before its last connection is known to be dead."""
+        with self._vacated:
+            while before := self._sessions.get(name):
+                before.line.hang_up()
+                self._vacated.wait()
+            if not self._is_stopping:
+                self._sessions[name] = session
+            return not self._is_stopping
+
+    def _serve(self, hello: wire.Hello, id: str, session: Session) -> None:
+        try:
+            print(f"worker {id} has joined {hello.stage}", file=sys.stderr)
+            own = read_sources(Path(self._brief.code))
+            if other := sorted(name for name, digest in hello.sources.items() if own.get(name, digest) != digest):
+                self._notice(hello.stage, f"worker {id} has other code than the server in {', '.join(other[:5])}")
+            print(f"worker {id} has left {hello.stage}: {session.run()}", file=sys.stderr)
+        finally:
+            with self._vacated:
+                del self._sessions[hello.name]
+                self._vacated.notify_all()
+
+
+def _unwrap(local: socket.socket) -> tuple[socket.socket, bytes]:
+    """The HTTP process passes on a worker's socket, with the request that it has read from it."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(local).settimeout(handshake.SILENT_SECONDS)
+        head, descriptors, _, _ = socket.recv_fds(local, _LONGEST_HEAD, 1)
+        if not descriptors:
+            stack.pop_all()
+            return local, head
+        peer = socket.socket(fileno=descriptors[0])
+        while more := local.recv(_LONGEST_HEAD):
+            head += more
+        return peer, head

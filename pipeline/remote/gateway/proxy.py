@@ -1,0 +1,177 @@
+"""One remote worker's stand-in at the index: it does what the worker asks, and keeps it supplied with batches."""
+
+import time
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from msgspec.structs import replace
+
+from pipeline.core.records import Batch, Chunk, Idle, Report, Worker
+from pipeline.core.states import Loss
+from pipeline.index.contract import DirectQueue, LeaseLost
+from pipeline.remote.gateway.depot import Depot
+from pipeline.remote.gateway.mirror import Mirror
+from pipeline.remote.protocol import messages as wire
+from pipeline.remote.protocol.frames import Buffer, ProtocolError, frames_of
+from pipeline.remote.protocol.values import Packer, Unpacker, files_of
+
+_SLOW_POLL = 1.0
+
+
+class Proxy:
+    def __init__(
+        self,
+        queue: DirectQueue,
+        worker: Worker,
+        ahead: int,
+        mirror_for: Callable[[str | None], Mirror],
+        send: Callable[[Iterable[bytes]], None],
+    ) -> None:
+        self.is_stopping = False
+        self.claim_at = 0.0
+        self._queue = queue
+        self._worker = worker
+        self._ahead = ahead
+        self._mirror_for = mirror_for
+        self._mirror = mirror_for(None)
+        self._send = send
+        self._depot = Depot(queue.files)
+        self._out: dict[int, tuple[Batch, float | None]] = {}
+        """The batches that the worker has, in order, with when each was sent if it then had no other."""
+        self._is_registered = self._is_asking = self._is_dismissed = False
+        self._beat_at = 0.0
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._out
+
+    @property
+    def wants_work(self) -> bool:
+        if not self._is_asking or self.is_stopping or self._is_dismissed:
+            return False
+        return not self._ahead or len(self._out) <= min(self._ahead, self._mirror.ahead)
+
+    def hear_bell(self) -> None:
+        self._queue.wait(self._worker, 0.0)
+        self.claim_at = 0.0
+        if not self._ahead:
+            self._send(frames_of(wire.Ring()))
+
+    def supply(self) -> None:
+        while self._ahead and self.wants_work and time.monotonic() >= self.claim_at:
+            self._pass_on(self._queue.claim(self._worker, self._mirror))
+
+    def take(self, message: wire.Message, attachments: Sequence[Buffer]) -> None:
+        """After DiskFull, or Unavailable for a Finish, call it again."""
+        if isinstance(message, wire.Pong):
+            self._worker = replace(self._worker, load=round(message.load, 2), memory=message.memory)
+            if self._is_registered and time.monotonic() >= self._beat_at:
+                self._beat()
+        elif isinstance(message, wire.Piece):
+            self._depot.take(message)
+        elif isinstance(message, wire.Register) or (self._is_registered and isinstance(message, wire.REQUESTS)):
+            fields = self._answer(message, Unpacker(attachments))
+            self._send(frames_of(wire.Done(**fields, is_dismissed=self._is_dismissed)))
+        else:
+            raise ProtocolError(f"a {type(message).__name__} came out of turn")
+
+    def retire(self, loss: Loss, *, replaced: bool) -> None:
+        """Only the oldest batch can have been running. It may be called again after an error."""
+        self._depot.clear()
+        for number in list(self._out)[0 if loss.between_calls else 1 :]:
+            batch, _ = self._out[number]
+            try:
+                self._queue.finish(self._worker, batch, Report([None] * len(batch.records), 0.0))
+            except LeaseLost:
+                break
+            del self._out[number]
+        if self._is_registered:
+            self._queue.retire(self._worker.name, self._worker.stage, loss, replaced=replaced)
+
+    def _answer(self, message: wire.Message, unpacker: Unpacker) -> dict[str, Any]:
+        """Returns the fields of its Done."""
+        queue = self._queue
+        match message:
+            case wire.Finish():
+                return self._finish(message, unpacker)
+            case wire.Emit():
+                return self._emit(message, unpacker)
+            case wire.Ask():
+                self._mirror = self._mirror if message.profile is None else self._mirror_for(message.profile)
+                self._is_asking = True
+                return self._pass_on(queue.claim(self._worker, self._mirror)) if self.wants_work else {}
+            case wire.Register():
+                self._adopt(message.worker)
+                queue.register(self._worker)
+                self._out, self._is_registered, self._is_asking = {}, True, False
+            case wire.Heartbeat():
+                self._adopt(message.worker)
+                self._beat()
+            case wire.GetExample():
+                if (example := queue.example(message.stage)) is not None:
+                    packer = Packer()
+                    self._send(frames_of(packer.example(message.stage, example), packer.attachments))
+            case wire.Example():
+                self._depot.require(files := files_of(message.files))
+                queue.leave_example(message.stage, unpacker.example(message), files)
+                self._depot.clear()
+            case wire.Fetch():
+                self._send(self._depot.frames(message.key))
+        return {}
+
+    def _finish(self, message: wire.Finish, unpacker: Unpacker) -> dict[str, Any]:
+        self._is_asking = message.asks
+        if message.number not in self._out:
+            self._beat()  # It must still learn if its lease has ended.
+            return {}
+        batch, sent_at = self._out[message.number]
+        report = self._report(message.account, batch, unpacker)
+        # A batch that is claimed in this commit must not be as large as one that has just run out of memory.
+        goes_on = self._is_asking and not (self.is_stopping or self._is_dismissed or (self._ahead and report.too_many))
+        has_room = not self._ahead or len(self._out) - 1 <= min(self._ahead, self._mirror.ahead)
+        turn = self._queue.finish(self._worker, batch, report, self._mirror if goes_on and has_room else None)
+        del self._out[message.number]
+        self._depot.clear()
+        self._mirror.learn(batch, report, None if sent_at is None else time.monotonic() - sent_at)
+        if goes_on and has_room:
+            return self._pass_on(turn)
+        self.claim_at = 0.0
+        return {"records": list(turn.committed) if isinstance(turn, Idle) else []}
+
+    def _emit(self, message: wire.Emit, unpacker: Unpacker) -> dict[str, Any]:
+        if message.number not in self._out:
+            self._beat()
+            return {"number": message.number}
+        batch, _ = self._out[message.number]
+        if any(position >= len(batch.records) for position, _ in message.chunks):
+            raise ProtocolError("a chunk is for no record of its batch")
+        chunks = [Chunk(*pair) for pair in message.chunks]
+        held = self._queue.emit(self._worker, batch, chunks, self._report(message.account, batch, unpacker))
+        self._depot.clear()
+        return {"number": message.number, "records": list(held)}
+
+    def _report(self, account: wire.Account, batch: Batch, unpacker: Unpacker) -> Report:
+        report = unpacker.report(account, len(batch.records))
+        self._depot.require(file for files in report.files.values() for file in files)
+        return report
+
+    def _pass_on(self, turn: Batch | Idle) -> dict[str, Any]:
+        if isinstance(turn, Idle):
+            self.claim_at = time.monotonic() + (_SLOW_POLL if turn.wait is None else turn.wait)
+            return {} if self._ahead else {"wait": turn.wait}
+        self._out[turn.number], self.claim_at = (turn, None if self._out else time.monotonic()), 0.0
+        for key in self._depot.named_in(turn):
+            self._send(self._depot.frames(key))
+        packer = Packer()
+        self._send(frames_of(packer.work(turn), packer.attachments))
+        return {}
+
+    def _adopt(self, told: Worker) -> None:
+        own = self._worker
+        self._worker = replace(
+            told, name=own.name, stage=own.stage, seat=own.seat, is_remote=True, load=own.load, memory=own.memory
+        )
+
+    def _beat(self) -> None:
+        self._is_dismissed = self._queue.heartbeat(self._worker)
+        self._beat_at = time.monotonic() + _SLOW_POLL

@@ -1,0 +1,109 @@
+"""One worker's connection, from its welcome to its retirement."""
+
+import time
+from collections.abc import Callable
+
+from pipeline.core.states import Cause, Loss
+from pipeline.index.contract import DiskFull, LeaseLost, Unavailable
+from pipeline.remote.gateway.line import Line
+from pipeline.remote.gateway.proxy import Proxy
+from pipeline.remote.protocol import messages as wire
+from pipeline.remote.protocol.frames import Assembler, Buffer, frames_of
+from pipeline.remote.protocol.handshake import PING_EVERY, SILENT_SECONDS
+
+_TICK = 0.25
+
+
+class Session:
+    def __init__(self, line: Line, proxy: Proxy, bell: int, notice: Callable[[str], None]) -> None:
+        self.line = line
+        self.proxy = proxy
+        self._bell = bell
+        self._notice = notice
+        self._assembler = Assembler()
+        self._ping_at = 0.0
+        self._farewell: wire.Retire | None = None
+
+    def run(self) -> str:
+        """Returns how it ended. Raises ProtocolError, and either way the worker is retired."""
+        try:
+            while self._farewell is None:
+                self._turn()
+            return f"it {self._farewell.loss.detail or 'was stopped'}"
+        except OSError as error:
+            return (
+                f"it was silent for {SILENT_SECONDS:g} s"
+                if isinstance(error, TimeoutError)
+                else "its connection was lost"
+            )
+        except (LeaseLost, Unavailable) as error:
+            self._farewell = wire.Retire(Loss(Cause.STOPPED, between_calls=True), False)
+            return f"it must join again: {error}"
+        finally:
+            self.line.close()
+            self._retire(self._farewell or wire.Retire(Loss(Cause.SERVER_DIED), False))
+
+    def _turn(self) -> None:
+        line, proxy = self.line, self.proxy
+        while line.frames and self._farewell is None:
+            if whole := self._assembler.take(line.frames.popleft()):
+                self._take(*whole)
+        if self._farewell is not None:
+            return
+        if proxy.is_stopping and proxy.is_idle:
+            self._farewell = wire.Retire(Loss(Cause.STOPPED, "was let go, as the server is stopping"), False)
+            return
+        try:
+            proxy.supply()
+        except DiskFull:
+            proxy.claim_at = time.monotonic() + _TICK
+        self._keep_alive()
+        left = proxy.claim_at - time.monotonic()
+        if line.exchange(
+            left if proxy.wants_work and 0 < left < _TICK else _TICK, self._bell if proxy.wants_work else None
+        ):
+            proxy.hear_bell()
+        if time.monotonic() - line.heard_at > SILENT_SECONDS:
+            raise TimeoutError
+
+    def _take(self, message: wire.Message, attachments: list[Buffer]) -> None:
+        if isinstance(message, wire.Retire):
+            self._farewell = message
+            return
+        if isinstance(message, wire.Notice):
+            self._notice(message.text)
+            return
+        doubt: Unavailable | None = None
+        while True:
+            try:
+                self.proxy.take(message, attachments)
+                break
+            except DiskFull:
+                pass
+            except Unavailable as error:
+                if not isinstance(message, wire.Finish):  # Only that is both safe to repeat and worth it.
+                    raise
+                doubt = error
+            self._hold()
+        if doubt is not None:
+            raise doubt  # A try that went unanswered may have claimed a batch.
+
+    def _hold(self) -> None:
+        """It reads nothing meanwhile, so the worker's silence does not count."""
+        self._keep_alive()
+        self.line.flush()
+        time.sleep(_TICK)
+        self.line.heard_at = time.monotonic()
+
+    def _keep_alive(self) -> None:
+        if (now := time.monotonic()) >= self._ping_at:
+            self._ping_at = now + PING_EVERY
+            self.line.send(frames_of(wire.Ping()))
+
+    def _retire(self, farewell: wire.Retire) -> None:
+        while True:
+            try:
+                self.proxy.retire(farewell.loss, replaced=farewell.replaced)
+                return
+            except (DiskFull, Unavailable):
+                time.sleep(_TICK)

@@ -1,0 +1,1 @@
+"""What crosses the connection, as docs/protocol.md describes it. Nothing here does I/O."""

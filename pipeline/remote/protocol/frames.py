@@ -1,0 +1,87 @@
+"""Messages to frames and back. A frame is one byte for its type, and at most LARGEST_PAYLOAD more."""
+
+from collections.abc import Iterator, Sequence
+from functools import cache
+
+import msgspec
+
+from pipeline.remote.protocol.messages import KINDS, URGENT, Message
+
+LARGEST_PAYLOAD = 2**20
+LARGEST_FRAME = LARGEST_PAYLOAD + 1
+
+_MORE, _ATTACHMENT, _FIRST_KIND = range(3)
+
+Buffer = bytes | bytearray | memoryview
+
+
+class ProtocolError(Exception):
+    """The other end has broken the protocol, and the connection must close."""
+
+
+def frames_of(message: Message, attachments: Sequence[Buffer] = ()) -> Iterator[bytes]:
+    for attachment in attachments:
+        yield from _cut(_ATTACHMENT, attachment)
+    yield from _cut(_FIRST_KIND + KINDS.index(type(message)), msgspec.msgpack.encode(message))
+
+
+def frame_of(message: Message) -> bytes:
+    [frame] = frames_of(message)
+    return frame
+
+
+def kind_of(frame: bytes) -> type[Message] | None:
+    """That of the message which the frame ends."""
+    return KINDS[frame[0] - _FIRST_KIND] if frame and 0 <= frame[0] - _FIRST_KIND < len(KINDS) else None
+
+
+def read_frame(frame: bytes) -> Message:
+    """For a message that must be one frame."""
+    if (whole := Assembler().take(frame)) is None:
+        raise ProtocolError("expected a whole message in one frame")
+    return whole[0]
+
+
+class Assembler:
+    def __init__(self) -> None:
+        self._begun = bytearray()
+        self._attachments: list[Buffer] = []
+
+    def take(self, frame: bytes) -> tuple[Message, list[Buffer]] | None:
+        """Returns a message and its attachments, if the frame completes them."""
+        if not 0 < len(frame) <= LARGEST_FRAME:
+            raise ProtocolError(f"a frame has {len(frame)} bytes, and may have from 1 to {LARGEST_FRAME}")
+        kind, payload = kind_of(frame), memoryview(frame)[1:]
+        if kind is not None and kind in URGENT:
+            return _decode(kind, payload), []
+        if kind is None and frame[0] > _ATTACHMENT:
+            raise ProtocolError(f"there is no frame type {frame[0]}")
+        self._begun += payload
+        if frame[0] == _MORE:
+            return None
+        whole, self._begun = self._begun, bytearray()
+        if kind is None:
+            self._attachments.append(whole)
+            return None
+        attachments, self._attachments = self._attachments, []
+        return _decode(kind, whole), attachments
+
+
+def _cut(last_type: int, data: Buffer) -> Iterator[bytes]:
+    rest = memoryview(data)
+    while len(rest) > LARGEST_PAYLOAD:
+        yield bytes([_MORE]) + rest[:LARGEST_PAYLOAD]
+        rest = rest[LARGEST_PAYLOAD:]
+    yield bytes([last_type]) + rest
+
+
+def _decode(kind: type[Message], body: Buffer) -> Message:
+    try:
+        return _decoder(kind).decode(body)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise ProtocolError(f"a {kind.__name__} is malformed: {error}") from None
+
+
+@cache
+def _decoder(kind: type[Message]) -> msgspec.msgpack.Decoder[Message]:
+    return msgspec.msgpack.Decoder(kind)

@@ -1,0 +1,138 @@
+"""Batches, reports and examples, to messages and back. Large values go as attachments, and are not copied here."""
+
+from collections.abc import Iterable, Sequence
+from itertools import islice
+
+from msgspec import Struct
+
+from pipeline.core.files import File, base_name
+from pipeline.core.records import Batch, Early, Example, Outcome, Output, Parts, Record, Report
+from pipeline.core.states import Failure, Loss
+from pipeline.core.values import INLINE, Encoded, Pieces, Stored
+from pipeline.remote.protocol import messages as wire
+from pipeline.remote.protocol.frames import Buffer, ProtocolError
+
+_DEEPEST = 64
+
+
+class Received(Struct, frozen=True):
+    """A stored value that came over the connection."""
+
+    pieces: Pieces
+    lack: str = ""
+    file: str = ""
+
+    def load(self) -> Pieces:
+        if self.lack:
+            raise OSError(self.lack)
+        return [memoryview(bytearray(piece)) for piece in self.pieces]
+
+
+class Packer:
+    """Collects one message's attachments."""
+
+    def __init__(self) -> None:
+        self.attachments: list[Buffer] = []
+
+    def work(self, batch: Batch) -> wire.Work:
+        records = [(r.id, r.size, r.marks, r.parent, self._value(r.value)) for r in batch.records]
+        return wire.Work(batch.number, batch.claimed_at, batch.function, list(batch.params), records)
+
+    def account(self, report: Report) -> wire.Account:
+        files = {position: _named(own) for position, own in report.files.items()}
+        outcomes = list(map(self._outcome, report.outcomes))
+        return wire.Account(outcomes, report.seconds, report.load_seconds, files, report.too_many)
+
+    def example(self, stage: int, example: Example, files: Sequence[File] = ()) -> wire.Example:
+        values = list(map(self._encoded, example.values))
+        return wire.Example(stage, values, example.params, example.code, example.sample, _named(files))
+
+    def _encoded(self, value: Encoded) -> bytes | wire.Attached:
+        if isinstance(value, bytes) and len(value) <= INLINE:
+            return value
+        pieces: Pieces = [value] if isinstance(value, bytes) else value
+        self.attachments += pieces
+        return wire.Attached(len(pieces))
+
+    def _stored(self, value: Stored) -> bytes | wire.Attached | wire.Missing:
+        try:
+            return self._encoded(value if isinstance(value, bytes) else value.load())
+        except OSError as error:
+            return wire.Missing(str(error))
+
+    def _value(self, value: Stored | tuple[Stored, ...]) -> wire.Value:
+        return wire.Gathered(list(map(self._stored, value))) if isinstance(value, tuple) else self._stored(value)
+
+    def _output(self, output: Output) -> wire.Output:
+        if isinstance(output, Parts):
+            return wire.Split(list(map(self._output, output.outputs)))
+        return wire.Skipping(self._encoded(output.value)) if isinstance(output, Early) else self._encoded(output)
+
+    def _outcome(self, outcome: Outcome) -> wire.Outcome:
+        if isinstance(outcome, Failure):
+            return wire.Fault(outcome)
+        if isinstance(outcome, Loss):
+            return wire.Lost(outcome)
+        return None if outcome is None else self._output(outcome)
+
+
+class Unpacker:
+    """Hands out one message's attachments. Its methods raise ProtocolError."""
+
+    def __init__(self, attachments: Sequence[Buffer]) -> None:
+        self._attachments = iter(attachments)
+
+    def batch(self, work: wire.Work, stage: int) -> Batch:
+        records = [
+            Record(id, 0, stage, 0, 0.0, 0.0, size, b"", self._value(value), marks, parent)
+            for id, size, marks, parent, value in work.records
+        ]
+        return Batch(work.number, work.claimed_at, records, work.function, work.params)
+
+    def report(self, account: wire.Account, records: int) -> Report:
+        if len(account.outcomes) != records or max(account.files, default=-1) >= records:
+            raise ProtocolError(f"an account does not fit its batch of {records}")
+        files = {position: files_of(own) for position, own in account.files.items()}
+        outcomes = list(map(self._outcome, account.outcomes))
+        return Report(outcomes, account.seconds, account.load_seconds, files, account.too_many)
+
+    def example(self, message: wire.Example) -> Example:
+        return Example(list(map(self._encoded, message.values)), message.params, message.code, message.sample)
+
+    def _encoded(self, value: bytes | wire.Attached) -> Encoded:
+        if isinstance(value, bytes):
+            return value
+        pieces: Pieces = [memoryview(piece) for piece in islice(self._attachments, min(value.count, 2**31))]
+        if len(pieces) != value.count or not pieces[0]:
+            raise ProtocolError("a value lacks its attachments")
+        return pieces
+
+    def _stored(self, value: bytes | wire.Attached | wire.Missing) -> Stored:
+        if isinstance(value, wire.Missing):
+            return Received([], value.reason or "it is missing")
+        return encoded if isinstance(encoded := self._encoded(value), bytes) else Received(encoded)
+
+    def _value(self, value: wire.Value) -> Stored | tuple[Stored, ...]:
+        return tuple(map(self._stored, value.parts)) if isinstance(value, wire.Gathered) else self._stored(value)
+
+    def _output(self, output: wire.Output, depth: int = 0) -> Output:
+        if depth > _DEEPEST:
+            raise ProtocolError("parts are nested too deeply")
+        if isinstance(output, wire.Split):
+            return Parts([self._output(part, depth + 1) for part in output.parts])
+        return Early(self._encoded(output.value)) if isinstance(output, wire.Skipping) else self._encoded(output)
+
+    def _outcome(self, outcome: wire.Outcome) -> Outcome:
+        if outcome is None or isinstance(outcome, bytes):
+            return outcome
+        if isinstance(outcome, wire.Fault):
+            return outcome.failure
+        return outcome.loss if isinstance(outcome, wire.Lost) else self._output(outcome)
+
+
+def files_of(pairs: Iterable[tuple[str, str]]) -> list[File]:
+    return [File(key, base_name(name)) for key, name in pairs]
+
+
+def _named(files: Iterable[File]) -> list[tuple[str, str]]:
+    return [(file.key, file.name) for file in files]

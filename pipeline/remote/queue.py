@@ -1,0 +1,171 @@
+"""The queue operations, over a connection to a server.
+
+A worker waits for an answer only when it has nothing else to do, or needs what the answer says. The server takes its
+requests in order and fences each, so one that goes unanswered is never half done.
+"""
+
+import contextlib
+import time
+from collections import deque
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from pathlib import Path
+
+from pipeline.core.backlog import Chooser
+from pipeline.core.files import File
+from pipeline.core.link import WorkerBrief
+from pipeline.core.records import Batch, Chunk, Example, Idle, Report, Worker
+from pipeline.index.contract import LeaseLost, Unavailable
+from pipeline.remote.channel import Channel
+from pipeline.remote.files import RemoteFiles
+from pipeline.remote.protocol import messages as wire
+from pipeline.remote.protocol.frames import Buffer, ProtocolError, frames_of
+from pipeline.remote.protocol.values import Packer, Unpacker
+from pipeline.remote.transfers import pieces_of
+
+_LOST = "the connection to the server was lost"
+
+
+def queue_for(brief: WorkerBrief, beat: Callable[[], None]) -> "RemoteQueue":
+    assert brief.dialling is not None
+    stage = list(brief.config.stages)[brief.stage]
+    hello = wire.Hello(brief.name, stage, brief.sources, brief.hardware, brief.dialling.ahead)
+    return RemoteQueue(brief.dialling.relay, hello, Path(brief.scratch), beat)
+
+
+class RemoteQueue:
+    def __init__(self, relay: str, hello: wire.Hello, folder: Path, beat: Callable[[], None]) -> None:
+        self.files = RemoteFiles(folder, self._fetch)
+        self._relay = relay
+        self._hello = hello
+        self._beat = beat
+        self._channel: Channel | None = None
+        self._stage = self._unanswered = 0
+        self._inbox: deque[Batch] = deque()
+        self._copies: dict[int, list[str]] = {}
+        """The files that came with each batch."""
+        self._answer = wire.Done()
+        self._held: tuple[int, Collection[int]] = (0, ())
+        self._example: Example | None = None
+        self._has_rung = self._has_sent_profile = False
+
+    def register(self, worker: Worker) -> None:
+        self._stage = worker.stage
+        with self._using(Unavailable, connects=True):
+            self._request(wire.Register(worker), waits=True)
+        self._inbox.clear()
+        self._copies.clear()
+        self.files.forget_all()
+
+    def heartbeat(self, worker: Worker) -> bool:
+        with self._using(LeaseLost):
+            self._request(wire.Heartbeat(worker))
+        return self._answer.is_dismissed
+
+    def claim(self, worker: Worker, chooser: Chooser) -> Batch | Idle:
+        with self._using(LeaseLost):
+            self._ask(chooser)
+            return self._next_turn()
+
+    def finish(self, worker: Worker, batch: Batch, report: Report, then: Chooser | None = None) -> Batch | Idle:
+        packer = Packer()
+        with self._using(LeaseLost):
+            self._upload(file for files in report.files.values() for file in files)
+            message = wire.Finish(batch.number, packer.account(report), then is not None)
+            self._request(message, packer.attachments, waits=then is None)
+            if copies := self._copies.pop(batch.number, None):
+                self.files.forget(copies)
+            return Idle(committed=tuple(self._answer.records)) if then is None else self._next_turn()
+
+    def emit(self, worker: Worker, batch: Batch, chunks: Sequence[Chunk], report: Report) -> Collection[int]:
+        """News of a cancel comes a round trip late, so that a stream is not slowed to one chunk for each."""
+        packer = Packer()
+        with self._using(LeaseLost):
+            self._upload(file for files in report.files.values() for file in files)
+            pairs = [(chunk.position, chunk.data) for chunk in chunks]
+            self._request(wire.Emit(batch.number, packer.account(report), pairs), packer.attachments)
+        return self._held[1] if self._held[0] == batch.number else {record.id for record in batch.records}
+
+    def wait(self, worker: Worker, seconds: float) -> Batch | None:
+        until = time.monotonic() + seconds
+        with self._using(LeaseLost):
+            while not (self._inbox or self._has_rung) and (left := until - time.monotonic()) > 0:
+                self._read(left)
+        self._has_rung = False
+        return self._inbox.popleft() if self._inbox else None
+
+    def example(self, stage: int) -> Example | None:
+        self._example = None
+        with self._using(LeaseLost):
+            self._request(wire.GetExample(stage), waits=True)
+        return self._example
+
+    def leave_example(self, stage: int, example: Example, files: Sequence[File] = ()) -> None:
+        packer = Packer()
+        with self._using(LeaseLost):
+            self._upload(files)
+            self._request(packer.example(stage, example, files), packer.attachments, waits=True)
+
+    def close(self) -> None:
+        if self._channel is not None:
+            self._channel.close()
+        self._channel = None
+
+    @contextlib.contextmanager
+    def _using(self, failure: type[Exception], *, connects: bool = False) -> Iterator[None]:
+        try:
+            if self._channel is None and connects:
+                self._channel, self._unanswered, self._has_sent_profile = Channel(self._relay, self._beat), 0, False
+                self._send(frames_of(self._hello))
+            yield
+        except (OSError, ProtocolError) as error:
+            self.close()
+            raise failure(f"{_LOST}: {error}" if isinstance(error, ProtocolError) else _LOST) from None
+
+    def _ask(self, chooser: Chooser) -> None:
+        self._request(wire.Ask(None if self._has_sent_profile else chooser.profile()))
+        self._has_sent_profile = True
+
+    def _next_turn(self) -> Batch | Idle:
+        while self._unanswered and not self._inbox:
+            self._read()
+        return self._inbox.popleft() if self._inbox else Idle(self._answer.wait)
+
+    def _fetch(self, key: str) -> None:
+        with self._using(Unavailable):
+            self._request(wire.Fetch(key), waits=True)
+        # Those of a batch that came meanwhile went with it, so this is the running batch's: the oldest.
+        self._copies.setdefault(next(iter(self._copies), 0), []).extend(self.files.arrived)
+        self.files.arrived = []
+
+    def _upload(self, files: Iterable[File]) -> None:
+        for file in files:
+            self._send(pieces_of(file.key, self.files.path(file.key).open("rb")))
+
+    def _send(self, frames: Iterable[bytes]) -> None:
+        if self._channel is None:
+            raise ConnectionResetError
+        self._channel.send(frames)
+
+    def _request(self, message: wire.Message, attachments: Sequence[Buffer] = (), *, waits: bool = False) -> None:
+        self._send(frames_of(message, attachments))
+        self._unanswered += 1
+        self._read(0.0)
+        while self._unanswered and (waits or not self._hello.ahead):
+            self._read()
+
+    def _read(self, seconds: float = 1.0) -> None:
+        if self._channel is None:
+            raise ConnectionResetError
+        for message, attachments in self._channel.receive(seconds):
+            if isinstance(message, wire.Done):
+                self._answer, self._unanswered = message, self._unanswered - 1
+                self._held = (message.number, set(message.records)) if message.number else self._held
+            elif isinstance(message, wire.Work):
+                self._inbox.append(Unpacker(attachments).batch(message, self._stage))
+                self._copies[message.number], self.files.arrived = self.files.arrived, []
+            elif isinstance(message, wire.Piece):
+                self.files.take(message)
+            elif isinstance(message, wire.Example):
+                self._example = Unpacker(attachments).example(message)
+            elif isinstance(message, wire.Ring):
+                self._has_rung = True

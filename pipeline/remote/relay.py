@@ -1,0 +1,202 @@
+"""A supervisor's thread that holds its workers' connections.
+
+It answers pings while native code holds a worker's interpreter, and it outlives a worker, to tell the server what
+became of it.
+"""
+
+import asyncio
+import contextlib
+import os
+import socket
+import threading
+from collections.abc import Callable, Coroutine
+from typing import Any
+
+import psutil
+from msgspec.structs import replace
+from websockets.asyncio.client import ClientConnection
+from websockets.exceptions import ConnectionClosed
+
+from pipeline.core.errors import PipelineError, SetupError
+from pipeline.core.jobs import Note
+from pipeline.core.states import Loss
+from pipeline.remote.channel import LENGTH_BYTES, with_length
+from pipeline.remote.dialling import Dialler
+from pipeline.remote.protocol import messages as wire
+from pipeline.remote.protocol.frames import LARGEST_FRAME, frame_of, kind_of, read_frame
+from pipeline.remote.protocol.handshake import PING_EVERY, SILENT_SECONDS
+
+_MOST_BUFFERED = 64_000_000
+"""For each worker, of what has come for it while it was busy."""
+_LONGEST_TEXT = 4000
+
+
+class Outdated(SetupError):
+    """The server's settings for the stage have changed, so the workers must start again."""
+
+
+class Relay:
+    """It is the `Registry` of a supervisor whose index is elsewhere."""
+
+    def __init__(
+        self, dialler: Dialler, welcome: wire.Welcome, listener: socket.socket, pids: Callable[[str], list[int]]
+    ) -> None:
+        """`pids` gives the processes of the worker with that name."""
+        self._dialler = dialler
+        self._welcome = welcome
+        self._pids = pids
+        self._fatal: PipelineError | None = None
+        self._verdicts: dict[str, asyncio.Future[wire.Retire]] = {}
+        self._tasks: dict[str, asyncio.Task[None]] = {}
+        self._connections: set[ClientConnection] = set()
+        self._loop = asyncio.new_event_loop()
+        self._server = self._loop.run_until_complete(
+            asyncio.start_unix_server(self._accept, sock=listener.dup(), limit=LARGEST_FRAME)
+        )
+        self._thread = threading.Thread(target=self._loop.run_forever, name="relay", daemon=True)
+        self._thread.start()
+
+    def attend(self) -> None:
+        if self._fatal is not None:
+            raise self._fatal
+
+    def retire(self, name: str, stage: int, loss: Loss, *, replaced: bool) -> None:
+        self._run(self._retire(name, wire.Retire(replace(loss, detail=_short(loss.detail)), replaced)))
+
+    def announce(self, note: Note, url: str | None) -> None:
+        async def send() -> None:
+            for connection in list(self._connections)[:1]:
+                await _send_if_open(connection, wire.Notice(_short(note.text)))
+
+        self._run(send())
+
+    def wake(self) -> None:
+        """An idle worker looks at its orders within a second."""
+
+    def leave(self) -> None:
+        self._run(self._close())
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._thread.join()
+        self._loop.close()
+
+    def _run(self, errand: Coroutine[Any, Any, None]) -> None:
+        with contextlib.suppress(TimeoutError):
+            asyncio.run_coroutine_threadsafe(errand, self._loop).result(SILENT_SECONDS)
+
+    async def _retire(self, name: str, verdict: wire.Retire) -> None:
+        if task := self._tasks.get(name):
+            if name in self._verdicts:
+                self._verdicts[name].set_result(verdict)
+            else:
+                task.cancel()  # It is still dialling.
+            await asyncio.wait([task])
+
+    async def _close(self) -> None:
+        self._server.close()
+        tasks = asyncio.all_tasks() - {asyncio.current_task()}
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+    async def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        with contextlib.closing(writer), contextlib.suppress(OSError, EOFError, asyncio.CancelledError):
+            hello = read_frame(await _read_frame(reader))
+            assert isinstance(hello, wire.Hello)
+            if before := self._tasks.get(hello.name):
+                before.cancel()
+                await asyncio.wait([before])
+            task = self._tasks[hello.name] = asyncio.create_task(self._carry(hello, reader, writer))
+            try:
+                await task
+            except PipelineError as error:
+                self._fatal = self._fatal or error
+            finally:
+                if self._tasks.get(hello.name) is task:
+                    del self._tasks[hello.name]
+
+    async def _carry(self, hello: wire.Hello, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        connection, welcome = await self._dialler.dial(hello)
+        try:
+            if welcome != self._welcome:
+                raise Outdated(f"the server's settings for {hello.stage} have changed")
+            writer.transport.set_write_buffer_limits(_MOST_BUFFERED)
+            self._connections.add(connection)
+            verdict = self._verdicts[hello.name] = self._loop.create_future()
+            pinged = asyncio.Event()
+            pumps = (
+                _upward(reader, connection, verdict),
+                _downward(connection, writer, pinged),
+                self._pong(hello.name, connection, pinged),
+            )
+            await _until_one_ends(*pumps)
+        except (ConnectionClosed, TimeoutError) as error:
+            self._dialler.lose("it went silent" if isinstance(error, TimeoutError) else "it was closed")
+        else:
+            await connection.close()
+        finally:
+            self._verdicts.pop(hello.name, None)
+            self._connections.discard(connection)
+            connection.transport.abort()
+            writer.transport.abort()  # What the worker has not read is void.
+
+    async def _pong(self, name: str, connection: ClientConnection, pinged: asyncio.Event) -> None:
+        """Also unasked, as a ping may be stuck behind what a busy worker has yet to read."""
+        while True:
+            memory = 0
+            for pid in self._pids(name):
+                with contextlib.suppress(psutil.Error):
+                    memory += psutil.Process(pid).memory_info().rss
+            await connection.send(frame_of(wire.Pong(os.getloadavg()[0], memory)))
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(pinged.wait(), 2 * PING_EVERY)
+            pinged.clear()
+
+
+async def _upward(
+    reader: asyncio.StreamReader, connection: ClientConnection, verdict: asyncio.Future[wire.Retire]
+) -> None:
+    """All that the worker sent goes first, so that the server knows which batch it died in."""
+    while True:
+        try:
+            frame = await _read_frame(reader)
+        except (EOFError, OSError):
+            break
+        await connection.send(frame)
+    await connection.send(frame_of(await verdict))
+
+
+async def _downward(connection: ClientConnection, writer: asyncio.StreamWriter, pinged: asyncio.Event) -> None:
+    while True:
+        async with asyncio.timeout(SILENT_SECONDS):
+            frame = await connection.recv(decode=False)
+        if kind_of(frame) is wire.Ping:
+            pinged.set()
+        elif not writer.is_closing():
+            writer.write(with_length(frame))
+            with contextlib.suppress(OSError):
+                await writer.drain()
+
+
+async def _until_one_ends(*pumps: Coroutine[Any, Any, None]) -> None:
+    tasks = list(map(asyncio.create_task, pumps))
+    try:
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for task in tasks:
+            task.cancel()
+        results = await asyncio.gather(*tasks, return_exceptions=True)
+    if results[0] is not None:  # The first one's end is the end that was meant.
+        raise next(result for result in results if isinstance(result, Exception))
+
+
+async def _read_frame(reader: asyncio.StreamReader) -> bytes:
+    return await reader.readexactly(int.from_bytes(await reader.readexactly(LENGTH_BYTES)))
+
+
+async def _send_if_open(connection: ClientConnection, message: wire.Message) -> None:
+    with contextlib.suppress(ConnectionClosed):
+        await connection.send(frame_of(message))
+
+
+def _short(text: str) -> str:
+    return text[:_LONGEST_TEXT].encode(errors="backslashreplace").decode()

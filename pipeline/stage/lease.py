@@ -1,0 +1,54 @@
+"""A worker's place in the queue, which it wins back after an outage without loading its model again."""
+
+import sys
+import time
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from msgspec.structs import replace
+
+from pipeline.core.link import Pulse
+from pipeline.core.records import Worker
+from pipeline.index.contract import DiskFull, LeaseLost, Queue, Unavailable
+
+_PAUSE = 0.25
+
+_T = TypeVar("_T")
+
+
+class Lease:
+    def __init__(self, queue: Queue, worker: Worker, pulse: Pulse) -> None:
+        self.worker = worker
+        self.is_sound = False
+        """It is registered, and holds nothing that it does not know of."""
+        self._queue = queue
+        self._pulse = pulse
+        self._told: str | None = None
+
+    def amend(self, **fields: Any) -> None:
+        self.worker = replace(self.worker, **fields)
+
+    def renew(self) -> None:
+        """Gives back all that it held."""
+        self._queue.register(self.worker)
+        self.is_sound, self._told = True, None
+
+    def suffer(self, error: DiskFull | LeaseLost | Unavailable) -> None:
+        """Notes that an operation has failed, and waits a moment."""
+        self.is_sound &= isinstance(error, DiskFull)
+        if self._told != type(error).__name__:
+            self._told = type(error).__name__
+            opening = "holding its work until there is room" if isinstance(error, DiskFull) else "joining again"
+            print(f"{opening}: {error}", file=sys.stderr)
+        self._pulse.beat()
+        time.sleep(_PAUSE)
+
+    def insist(self, operation: Callable[[], _T]) -> _T:
+        """For a worker that holds no batch."""
+        while True:
+            try:
+                if not self.is_sound:
+                    self.renew()
+                return operation()
+            except (DiskFull, LeaseLost, Unavailable) as error:
+                self.suffer(error)

@@ -1,0 +1,90 @@
+"""The loop of every rank but 0: make the calls that it is told to, and say only whether they raised."""
+
+import contextlib
+import queue
+import shutil
+import threading
+import time
+from collections.abc import Generator
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+from pipeline.core.link import Link, Pulse, Ready, WorkerBrief
+from pipeline.core.states import Code, Failure
+from pipeline.stage import loading
+from pipeline.stage.faults import failure_of, release_memory
+from pipeline.stage.ranks import calls
+from pipeline.stage.ranks.meeting import Word, meet
+
+
+class Follower:
+    def __init__(self, brief: WorkerBrief, link: Link) -> None:
+        assert brief.ranks is not None
+        [self._leader] = meet(brief.ranks)
+        self._link = link
+        self._orders: queue.SimpleQueue[Word | bytes] = queue.SimpleQueue()
+        threading.Thread(target=self._listen, args=(self._leader,), name="ranks", daemon=True).start()
+        self._files = Path(brief.scratch)
+        self._generator: Generator[object, None, object] | None = None
+        name = list(brief.config.stages)[brief.stage]
+        self._model = loading.Model(name, loading.import_stage(Path(brief.code), name))
+        link.pulse.cells[Pulse.LOADED] = link.pulse.cells[Pulse.SERVING] = time.monotonic()
+        link.pulse.beat()
+        self._answer(Word.DONE)
+        if not brief.ranks.peers:  # It has a supervisor of its own.
+            link.send(Ready(f"rank {brief.ranks.rank} of {brief.ranks.size}"))
+
+    def run(self) -> None:
+        while True:
+            self._link.pulse.beat()
+            try:
+                order = self._orders.get(timeout=1.0)
+            except queue.Empty:
+                continue
+            if order is Word.GOODBYE:
+                return
+            if answer := self._obey(order):
+                self._generator = None
+                if isinstance(answer, Failure) and answer.code is Code.OUT_OF_MEMORY:
+                    release_memory()
+                shutil.rmtree(self._files, ignore_errors=True)
+                self._link.pulse.end_call(0.0)
+                self._answer(answer)
+
+    def _obey(self, order: Word | bytes) -> Word | Failure | None:
+        """Returns the answer, if the order has ended a call."""
+        try:
+            if isinstance(order, bytes):
+                if self._link.pulse.cells[Pulse.BATCHES]:  # The first call may compile the model.
+                    self._link.pulse.begin_call(1)
+                self._link.pulse.cells[Pulse.BATCHES] += 1
+                name, inputs, batch_size, params = calls.unpacked(order, self._files)
+                self._generator = calls.steps_of(
+                    self._model, self._model.call(name, inputs, batch_size, lambda: params)
+                )
+                return None if self._generator else Word.DONE
+            if self._generator is None:
+                return None
+            if order is Word.NEXT:
+                with contextlib.suppress(StopIteration):
+                    next(self._generator)
+                    return None
+            self._generator.close()
+        except SystemExit:
+            raise
+        except BaseException as error:
+            return failure_of(Code.PREDICTOR_ERROR, error)
+        return Word.DONE
+
+    def _answer(self, answer: Word | Failure) -> None:
+        with contextlib.suppress(OSError):  # The listener sees to that.
+            self._leader.send(answer)
+
+    def _listen(self, leader: Connection) -> None:
+        """On a thread, so that a rank which waits in a collective still goes when its leader has."""
+        try:
+            while (order := leader.recv()) is not Word.GOODBYE:
+                self._orders.put(order)
+        except (EOFError, OSError):
+            self._link.quit("lost rank 0")
+        self._orders.put(order)

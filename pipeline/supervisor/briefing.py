@@ -1,0 +1,99 @@
+"""What each child is told, and the environment in which it starts."""
+
+import contextlib
+import os
+import socket
+import sys
+from collections.abc import Mapping
+
+from msgspec.structs import replace
+
+from pipeline.core.link import GatewayBrief, HttpBrief, Ranks, WorkerBrief
+from pipeline.supervisor import devices, launchers, placement
+from pipeline.supervisor.child import Child, Command
+from pipeline.supervisor.interpreters import find_interpreter
+from pipeline.supervisor.plan import Plan
+from pipeline.supervisor.post import Post
+
+_NOT_FOR_WORKERS = (*launchers.RANK_VARIABLES, "PIPELINE_WORKER_KEY", "PIPELINE_WORKER_KEYS", "PIPELINE_API_KEYS")
+
+
+class Briefing:
+    """Making it checks the placement, so that a mistake there is found before any model loads."""
+
+    def __init__(self, plan: Plan, cores: int) -> None:
+        self._plan = plan
+        self._cores = cores
+        own = {name: stage for name, stage in plan.config.stages.items() if stage.workers}
+        self._devices = {name: devices.shares(name, stage, os.environ | dict(stage.env)) for name, stage in own.items()}
+        self._pythons = {
+            name: find_interpreter(plan, name, stage.python) for name, stage in own.items() if stage.python
+        }
+
+    def http(self, post: Post, name: str) -> Child:
+        plan, doors = self._plan, self._plan.doors
+        assert doors is not None
+        listeners = doors.callers.fileno(), doors.owner.fileno()
+        brief = HttpBrief(
+            plan.config, plan.folder.code, *listeners, plan.config.worker_socket if doors.workers else None
+        )
+        return Child([Command(self._words(sys.executable, "http_process"), brief, os.environ, listeners)])
+
+    def gateway(self, post: Post, name: str) -> Child:
+        plan = self._plan
+        assert plan.doors is not None and plan.doors.workers is not None
+        brief = GatewayBrief(plan.config, plan.folder.code, name, plan.seat.name, plan.doors.workers.fileno())
+        return Child([Command(self._words(sys.executable, "gateway_process"), brief, os.environ, [brief.listener])])
+
+    def worker(self, post: Post, name: str, sources: dict[str, str], profile: str | None) -> Child:
+        assert post.stage is not None
+        plan, (stage_name, stage) = self._plan, list(self._plan.config.stages.items())[post.stage]
+        words = self._words(self._pythons.get(stage_name, sys.executable), "worker_process")
+        environment = self._environment(stage_name, post.number)
+        brief = WorkerBrief(
+            config=replace(plan.config, api_keys=(), worker_keys=(), webhook_secret=None, notice_webhook=None),
+            code=plan.folder.code,
+            stage=post.stage,
+            name=name,
+            hardware=placement.describe_hardware(self._cores, environment),
+            seat=plan.seat.name,
+            scratch=str(plan.seat.scratch / name),
+            sources=sources,
+            profile=profile,
+            task=plan.task,
+            example_must_pass=post.example_must_pass,
+            too_many=post.too_many,
+            dialling=plan.dialling,
+        )
+        if plan.launch is not None:
+            return Child([Command(words, replace(brief, ranks=plan.launch.ranks), environment | plan.launch.variables)])
+        return (
+            _with_ranks(words, brief, environment, stage.ranks)
+            if stage.ranks > 1
+            else Child([Command(words, brief, environment)])
+        )
+
+    def _words(self, python: str, module: str) -> list[str]:
+        return [python, "-u", "-X", "faulthandler", str(self._plan.bootstrap), module]
+
+    def _environment(self, name: str, number: int) -> dict[str, str]:
+        stage = self._plan.config.stages[name]
+        given = {key: value for key, value in os.environ.items() if key not in _NOT_FOR_WORKERS}
+        if python := self._pythons.get(name):  # As if it had been activated.
+            given = {key: value for key, value in given.items() if key not in ("PYTHONHOME", "VIRTUAL_ENV")}
+            given["PATH"] = os.pathsep.join([os.path.dirname(python), given.get("PATH", os.defpath)])
+        environment = placement.worker_environment(given | dict(stage.env), self._cores, stage.workers * stage.ranks)
+        if (share := self._devices[name][number]) is not None:
+            environment[devices.VARIABLE] = share
+        return environment
+
+
+def _with_ranks(words: list[str], brief: WorkerBrief, environment: Mapping[str, str], size: int) -> Child:
+    with contextlib.ExitStack() as stack:
+        pairs = [[stack.enter_context(end).fileno() for end in socket.socketpair()] for _ in range(1, size)]
+        commands = []
+        for rank, peers in enumerate([tuple(pair[0] for pair in pairs), *((pair[1],) for pair in pairs)]):
+            own = replace(brief, ranks=Ranks(rank, size, peers), scratch=f"{brief.scratch}/{rank}")
+            variables = launchers.rank_variables(rank, rank, size, size, "127.0.0.1")
+            commands.append(Command(words, own, {**environment, **variables}, peers))
+        return Child(commands)

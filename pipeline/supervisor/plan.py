@@ -1,0 +1,38 @@
+"""What one supervisor is to run."""
+
+import socket
+from pathlib import Path
+from typing import Literal
+
+from msgspec import Struct
+
+from pipeline.core.config import Config
+from pipeline.core.folder import Folder
+from pipeline.core.link import Dialling
+from pipeline.supervisor.launchers import Launch
+from pipeline.supervisor.premises import Seat
+
+
+class Doors(Struct, frozen=True):
+    callers: socket.socket
+    owner: socket.socket
+    workers: socket.socket | None
+
+
+class Plan(Struct, frozen=True):
+    folder: Folder
+    config: Config
+    """A stage's `workers` are those of this supervisor."""
+    seat: Seat
+    bootstrap: Path
+    """The script that makes any interpreter into a child."""
+    doors: Doors | None = None
+    task: Literal["check", "tune", "probe"] = "tune"
+    stays: bool = True
+    """Or else the run ends as soon as every stage is ready."""
+    is_one_stage: bool = False
+    """It is `pipeline worker`, which ends when the operator dismisses one of its workers."""
+    dialling: Dialling | None = None
+    launch: Launch | None = None
+    ready_file: Path | None = None
+    watches: bool = False
