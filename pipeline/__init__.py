@@ -1,5 +1,43 @@
 """Serve a chain of Python models from a durable queue."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING
+
 from pipeline.core.authoring import Done, End, Many, notice
 
-__all__ = ["Done", "End", "Many", "notice"]
+if TYPE_CHECKING:
+    from pipeline.cli.local.pipeline import Pipeline
+    from pipeline.client import AsyncClient, Client, InputError, JobFailed
+    from pipeline.core.errors import PipelineError
+else:
+    # Every worker imports this package, and none of them needs what is below.
+    _HOMES = {
+        "AsyncClient": "pipeline.client",
+        "Client": "pipeline.client",
+        "InputError": "pipeline.client",
+        "JobFailed": "pipeline.client",
+        "Pipeline": "pipeline.cli.local.pipeline",
+        "PipelineError": "pipeline.core.errors",
+    }
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(import_module(_HOMES[name]), name)
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *_HOMES})
+
+
+__all__ = [
+    "AsyncClient",
+    "Client",
+    "Done",
+    "End",
+    "InputError",
+    "JobFailed",
+    "Many",
+    "Pipeline",
+    "PipelineError",
+    "notice",
+]

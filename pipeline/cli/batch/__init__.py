@@ -1,0 +1,1 @@
+"""`pipeline run`: from the rows of a file to one line of results for each."""

@@ -1,0 +1,50 @@
+"""The records of a table, each with the line where it starts."""
+
+import csv
+from collections import deque
+from collections.abc import Iterable, Iterator
+
+from msgspec import Struct
+
+NO_DELIMITER = "\x1f"
+"""For a table of one column. Spreadsheets quote only their own delimiter, so its cells can hold any other bare."""
+
+_LONGEST_CELL = 10_000_000
+
+
+class Record(Struct, gc=False):
+    line: int
+    cells: list[str]
+    text: str
+    is_broken: bool = False
+    """Its quotes do not pair up. It is one line, and `cells` has the quotes as they stand."""
+
+    @property
+    def filled(self) -> int:
+        return sum(1 for cell in self.cells if cell.strip())
+
+
+def records(lines: Iterable[str], delimiter: str, *, spaced: bool = False) -> Iterator[Record]:
+    """A stray quote costs its own line only: the lines that it swallowed are read again."""
+    csv.field_size_limit(_LONGEST_CELL)
+    source, number = iter(lines), 1
+    again: deque[str] = deque()
+    taken: list[str] = []
+
+    def feed() -> Iterator[str]:
+        while (line := again.popleft() if again else next(source, None)) is not None:
+            taken.append(line)
+            yield line
+
+    while True:
+        try:
+            for cells in csv.reader(feed(), delimiter=delimiter, skipinitialspace=spaced, strict=True):
+                yield Record(number, cells, "".join(taken))
+                number += len(taken)
+                taken.clear()
+            return
+        except csv.Error:
+            yield Record(number, taken[0].removesuffix("\n").split(delimiter), taken[0], is_broken=True)
+            number += 1
+            again.extendleft(reversed(taken[1:]))
+            taken.clear()

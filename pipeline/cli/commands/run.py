@@ -1,0 +1,136 @@
+"""`pipeline run`."""
+
+import json
+import signal
+from pathlib import Path
+from typing import Any
+
+import click
+
+from pipeline.cli.batch.output import Output
+from pipeline.cli.batch.rows import Choices
+from pipeline.cli.batch.sources import FORMATS, Input
+from pipeline.cli.batch.tally import say
+from pipeline.cli.batch.work import Work
+from pipeline.client.drivers import KEY_VARIABLE
+from pipeline.client.errors import Refused
+from pipeline.client.submissions import MapOptions
+from pipeline.client.synchronous import Caller, Client
+from pipeline.core.errors import PipelineError
+
+SOME_FAILED = 3
+INTERRUPTED = 130
+
+_A_WEEK = 7 * 24 * 3600.0
+_FIRST_CONTACT = 5.0
+_DELIMITERS = {"tab": "\t", "\\t": "\t", "comma": ",", "semicolon": ";", "space": " ", "pipe": "|"}
+_PATH = click.Path(path_type=Path)
+
+
+def _delimiter(context: click.Context, parameter: click.Parameter, given: str | None) -> str | None:
+    delimiter = given and _DELIMITERS.get(given.lower(), given)
+    if delimiter is not None and (len(delimiter) != 1 or delimiter in '"\r\n'):
+        raise click.BadParameter(f"expected one character other than a quote, or `tab`, but got {given!r}.")
+    return delimiter
+
+
+def _params(context: click.Context, parameter: click.Parameter, given: str | None) -> Any:
+    try:
+        if isinstance(params := json.loads(given or "{}"), dict):
+            return params
+    except ValueError:
+        pass
+    raise click.BadParameter(f"""expected a JSON object in quotes, such as '{{"top": 3}}', but got {given}""")
+
+
+@click.command(epilog="Example: pipeline run my-model --input reviews.csv --column text --output scores.jsonl")
+@click.argument("folder", metavar="[FOLDER]", required=False, type=_PATH)
+@click.option("--input", "-i", "source", required=True, type=_PATH, help="A file of rows, or a folder of files.")
+@click.option("--output", "-o", "target", required=True, type=_PATH, help="The JSON Lines file to write or go on with.")
+@click.option("--column", "columns", metavar="NAME", multiple=True, help="Send this column, not the whole row.")
+@click.option("--keep", metavar="NAME", multiple=True, help="Copy this column to the output, such as an id.")
+@click.option("--url", metavar="URL", help="Use this server in place of FOLDER.")
+@click.option("--key", "api_key", help=f"An API key for --url. {KEY_VARIABLE} keeps it out of `ps`.")
+@click.option("--retry-for", metavar="SECONDS", default=600.0, help="How long the server may be away. [600]")
+@click.option("--retry-failed", is_flag=True, help="Run the failed rows again. They may have been mended.")
+@click.option("--params", metavar="JSON", callback=_params, help="Options for the predictors.")
+@click.option("--function", metavar="NAME", help="Run predictor_NAME in each stage that has it.")
+@click.option("--format", type=click.Choice(FORMATS, case_sensitive=False), help="The default follows the name.")
+@click.option("--encoding", metavar="NAME", help="For text that is not in Unicode or Windows-1252.")
+@click.option("--delimiter", metavar="CHAR", callback=_delimiter, help="What parts a table's cells, or `tab`.")
+@click.option("--header-line", metavar="N", type=click.IntRange(1), help="The line with a table's column names.")
+@click.option("--no-header", is_flag=True, help="The table has none; its columns go by number.")
+@click.option("--glob", metavar="PATTERN", help="Take only these files of a folder, such as '*.jpg'.")
+@click.option("--quiet", "-q", is_flag=True, help="Show only the summary.")
+def run(
+    folder: Path | None,
+    source: Path,
+    target: Path,
+    url: str | None,
+    api_key: str | None,
+    retry_for: float,
+    retry_failed: bool,
+    params: dict[str, Any],
+    function: str | None,
+    header_line: int | None,
+    no_header: bool,
+    quiet: bool,
+    **reading: Any,
+) -> None:
+    """Run every row of a file through the predictors in FOLDER, and write one line of JSON for each, in order.
+
+    However it is stopped, the same command goes on from there. It exits with 0 if every row has an output, 3 if some
+    have an error, 2 if the flags or the files do not allow a run, and 1 if it could not finish.
+    """
+    if folder and url:
+        raise click.UsageError("Give FOLDER or --url, not both.")
+    if no_header and header_line:
+        raise click.UsageError("Give --header-line or --no-header, not both.")
+    if source.exists() and target.exists() and source.samefile(target):
+        raise click.UsageError("--output is the input; name another file.")
+
+    def connect() -> Caller:
+        if url is None:
+            from pipeline.cli.local.pipeline import Pipeline  # It brings in the server's libraries.
+
+            return Pipeline(folder or ".", log=None if quiet else say)
+        _try_out(url, api_key, min(retry_for, _FIRST_CONTACT))
+        return Client(url, api_key=api_key, retry_for=retry_for)
+
+    # Rows wait for as long as other callers' jobs go first.
+    options = MapOptions(params=params or None, function=function, queue_timeout=_A_WEEK)
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        output = Output(target)
+        input = Input(source, Choices(header_line=0 if no_header else header_line, **reading), output.paths)
+        if not quiet:
+            say(f"Reading {source} as {input.description}.")
+        with output.held():
+            work = Work(input, output, options, retries=retry_failed)
+            work.do(connect, shows_progress=not quiet)
+    except KeyboardInterrupt:
+        say("Stopped. The same command goes on from here.")
+        raise SystemExit(INTERRUPTED) from None
+    except PipelineError:
+        raise
+    except OSError as error:
+        raise PipelineError(
+            f"cannot write {error.filename or target}: {error.strerror}. The same command goes on from here."
+        ) from None
+    finally:
+        signal.signal(signal.SIGTERM, before)
+    click.echo(work.tally.summary(output.name))
+    if work.tally.failed:
+        raise SystemExit(SOME_FAILED)
+
+
+def _try_out(url: str, api_key: str | None, seconds: float) -> None:
+    """A slip in the address or the key should show at once, and not after the wait that a restart is given."""
+    with Client(url, api_key=api_key, retry_for=seconds) as client:
+        try:
+            client.predict([])
+        except Refused as refusal:
+            if refusal.status == 401:
+                raise PipelineError(f"{url} needs one of its API keys: give --key, or set {KEY_VARIABLE}.") from None
+            if refusal.status < 429:
+                raise PipelineError(f"{url} takes no jobs; check --url. It says: {refusal}") from None

@@ -1,0 +1,49 @@
+"""`pipeline.Pipeline`."""
+
+import contextlib
+import os
+import sys
+import weakref
+from collections.abc import Callable
+from pathlib import Path
+
+from pipeline.cli.local.backend import Local
+from pipeline.cli.local.stages import Stages
+from pipeline.client.synchronous import Caller
+
+
+def _to_stderr(line: str) -> None:
+    sys.stderr.write(f"{line}\n")
+    sys.stderr.flush()
+
+
+class Pipeline(Caller):
+    """Loads the stages in `folder`, each in its own process, and takes the calls of a `Client`.
+
+    `log` gets each line of the log, on another thread. The stages stop at `close`, or when this process ends.
+    """
+
+    def __init__(
+        self, folder: str | os.PathLike[str] = ".", *, log: Callable[[str], object] | None = _to_stderr
+    ) -> None:
+        with contextlib.ExitStack() as undo:
+            stages = Stages(Path(folder).expanduser(), log or (lambda line: None))
+            undo.callback(stages.stop)
+            stages.load()
+            backend = Local(stages)
+            undo.callback(backend.close)
+            self._stop = weakref.finalize(self, _stop, undo.pop_all(), os.getpid())
+        self.folder = Path(stages.folder.root)
+        super().__init__(backend, None)
+
+    def close(self) -> None:
+        """Stops the stages, and forgets every job with its files."""
+        self._stop()
+
+    def __repr__(self) -> str:
+        return f"Pipeline({str(self.folder)!r})"
+
+
+def _stop(undo: contextlib.ExitStack, owner: int) -> None:
+    if os.getpid() == owner:  # The exit of a fork must leave the stages alone.
+        undo.close()

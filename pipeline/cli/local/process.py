@@ -1,0 +1,49 @@
+"""The supervisor of a `Pipeline`. It has a process of its own, because it needs a main thread and its signals."""
+
+import os
+import selectors
+import shutil
+import signal
+import sys
+import threading
+from pathlib import Path
+
+import msgspec
+
+from pipeline.cli.local.stages import Brief
+from pipeline.cli.running import run_stages
+from pipeline.core.errors import PipelineError
+from pipeline.supervisor import premises
+from pipeline.supervisor.crew import profiles_of
+
+
+def main() -> None:
+    brief = msgspec.json.decode(sys.stdin.buffer.readline(), type=Brief)
+    state = Path(brief.config.state)
+    with open(brief.news, "w", encoding="utf-8", errors="backslashreplace") as news:
+        try:
+            with premises.hold_state(state):
+                own = profiles_of(brief.folder, brief.config)
+                served = msgspec.structs.replace(brief.config, state=brief.served_state)
+                for stage, profile in profiles_of(brief.folder, served).load().items():
+                    own.save(stage, profile)
+            signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # Until the supervisor takes the signal over.
+            threading.Thread(target=_follow, args=[brief.owner], daemon=True).start()
+            run_stages(brief.folder, brief.config, lambda: print(file=news, flush=True))
+        except PipelineError as error:
+            print(error, file=news)
+        finally:
+            shutil.rmtree(state, ignore_errors=True)
+
+
+def _follow(owner: int) -> None:
+    """Our input ends with the owner, unless a process that it forked still has the pipe."""
+    with selectors.DefaultSelector() as selector:
+        selector.register(0, selectors.EVENT_READ)
+        while os.getppid() == owner and not selector.select(0.5):
+            pass
+    os.kill(os.getpid(), signal.SIGTERM)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,111 @@
+"""Starting and stopping the process that supervises a `Pipeline`'s stages."""
+
+import contextlib
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import threading
+from collections import deque
+from collections.abc import Callable
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from pipeline.cli.running import read_folder
+from pipeline.core.config import Config
+from pipeline.core.errors import PipelineError, SetupError
+from pipeline.core.folder import Folder
+
+_MODULE = "pipeline.cli.local.process"
+_DRAIN = 4.0
+"""Nobody will read what is still running, but `finalize` may have work to do."""
+_LINES_KEPT = 40
+
+
+class Brief(Struct, frozen=True):
+    folder: Folder
+    config: Config
+    served_state: str
+    owner: int
+    news: int
+    """A pipe, for an empty line when the stages are ready, and for the reason if they stop."""
+
+
+class Stages:
+    """The state is temporary and private, so the folder can be served meanwhile."""
+
+    def __init__(self, path: Path, log: Callable[[str], object]) -> None:
+        self.folder, served = read_folder(path, {"host": Config().host})
+        self.config = replace(
+            served,
+            state=tempfile.mkdtemp(prefix="pipeline-"),
+            index="sqlite",
+            durability="process",
+            worker_socket=None,
+            drain=_DRAIN,
+            keep_results=max(served.keep_results, Config().keep_results),
+            stages={name: replace(stage, workers=max(1, stage.workers)) for name, stage in served.stages.items()},
+        )
+        self._lines: deque[str] = deque(maxlen=_LINES_KEPT)
+        self._reason = ""
+        news, news_end = os.pipe()
+        self._news = open(news, encoding="utf-8")  # noqa: SIM115 (it outlives this call)
+        # In a session of its own, so that interrupting one call, in a terminal or a notebook, stops no model.
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-m", _MODULE],
+            bufsize=0,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            pass_fds=[news_end],
+            start_new_session=True,
+        )
+        os.close(news_end)
+        self._relay = threading.Thread(target=self._relay_log, args=[log], name="pipeline-log", daemon=True)
+        self._relay.start()
+        self._brief = Brief(self.folder, self.config, served.state, os.getpid(), news_end)
+
+    def load(self) -> None:
+        """Returns when every stage is ready."""
+        assert self._process.stdin is not None
+        with contextlib.suppress(BrokenPipeError):
+            self._process.stdin.write(msgspec.json.encode(self._brief) + b"\n")
+        if (line := self._news.readline()) != "\n":
+            raise SetupError(self._last_words(line))
+
+    def check(self) -> None:
+        if self._process.poll() is not None:
+            raise PipelineError(self._last_words(""))
+
+    def stop(self) -> None:
+        assert self._process.stdin is not None
+        self._process.terminate()
+        self._process.stdin.close()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(3 * _DRAIN)
+        self._process.kill()
+        self._process.wait()
+        if threading.current_thread() is not self._relay:  # The collector can call this on any thread.
+            self._relay.join(_DRAIN)
+        self._news.close()
+        shutil.rmtree(self.config.state, ignore_errors=True)
+
+    def _last_words(self, start: str) -> str:
+        if not self._reason:
+            reason = (start + self._news.read()).strip()
+            reason = reason or f"the stages have stopped, with status {self._process.wait()}."
+            self._relay.join(_DRAIN)
+            self._reason = "\n".join([reason, "", "The log ends:", *self._lines])
+        return self._reason
+
+    def _relay_log(self, log: Callable[[str], object]) -> None:
+        assert self._process.stdout is not None
+        with self._process.stdout as pipe, open(pipe.fileno(), errors="replace", closefd=False) as lines:
+            for line in lines:
+                self._lines.append(line := line.removesuffix("\n"))
+                with contextlib.suppress(Exception):  # If we stopped reading, the supervisor would stop too.
+                    log(line)

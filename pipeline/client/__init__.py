@@ -1,0 +1,23 @@
+"""Calling a pipeline from Python. The logic is in plans, which do no I/O: see `steps.py`."""
+
+from pipeline.client.asynchronous import AsyncClient, AsyncJob
+from pipeline.client.errors import InputError, JobFailed, Refused, Timeout, Unreachable
+from pipeline.client.states import Event, File, JobState
+from pipeline.client.submissions import Upload
+from pipeline.client.synchronous import Client, Job
+
+__all__ = [
+    "AsyncClient",
+    "AsyncJob",
+    "Client",
+    "Event",
+    "File",
+    "InputError",
+    "Job",
+    "JobFailed",
+    "JobState",
+    "Refused",
+    "Timeout",
+    "Unreachable",
+    "Upload",
+]

@@ -1,0 +1,127 @@
+"""The plans of the calls that are the same over any backend."""
+
+import io
+import math
+import os
+import secrets
+import time
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from pipeline.client.errors import Refused, Timeout
+from pipeline.client.states import Event, File, JobState, link_of
+from pipeline.client.steps import ONCE, Backend, Plan, Source, or_else
+from pipeline.client.submissions import Options, submission_of
+
+LONGEST_WAIT = 25.0
+"""For one request: less than proxies usually allow."""
+
+_WAITING_PRIORITY = 1
+
+
+class Errand:
+    """A job whose caller waits for it, and takes it back on leaving, unless the caller has named it by a key."""
+
+    def __init__(self, backend: Backend, inputs: Iterable[object], options: Options) -> None:
+        if options.get("priority") is None:
+            options = options | {"priority": _WAITING_PRIORITY}
+        self._backend = backend
+        self._submission = submission_of(inputs, options)
+        self._is_ours = options.get("idempotency_key") is None
+        self._may_be_open = False
+        self._id = ""
+
+    def begin(self, wait: float, deadline: float) -> Plan[JobState]:
+        # To learn the id of a job whose request was broken off, it is sent again. Files are too large for that.
+        self._may_be_open = not self._submission.has_files
+        try:
+            answer = yield from self._backend.submit(self._submission, wait if self._may_be_open else 0, deadline)
+        except Refused:
+            self._may_be_open = False
+            raise
+        self._id, self._may_be_open = answer.job.id, not answer.job.has_ended
+        return answer.job
+
+    def withdraw(self) -> Plan[None]:
+        if self._may_be_open and self._is_ours:
+            self._may_be_open = False
+            id = self._id or (yield from self._backend.submit(self._submission, 0, ONCE, queues=False)).job.id
+            yield from self._backend.cancel(id, ONCE)
+
+
+def predict(backend: Backend, inputs: Iterable[object], timeout: float | None, options: Options) -> Plan[list[Any]]:
+    errand, deadline = Errand(backend, inputs, options), _deadline(timeout)
+
+    def attend() -> Plan[JobState]:
+        job = yield from errand.begin(_wait(deadline), deadline)
+        return job if job.has_ended else (yield from _until_ended(backend, job.id, deadline))
+
+    return (yield from or_else(attend(), errand.withdraw)).result()
+
+
+def submit(backend: Backend, inputs: Iterable[object], options: Options) -> Plan[str]:
+    return (yield from backend.submit(submission_of(inputs, options), 0, math.inf)).job.id
+
+
+def result(backend: Backend, id: str, timeout: float | None) -> Plan[list[Any]]:
+    return (yield from _until_ended(backend, id, _deadline(timeout))).result()
+
+
+class Streaming:
+    """A new job's events."""
+
+    def __init__(self, backend: Backend, inputs: Iterable[object], options: Options) -> None:
+        self._backend = backend
+        self._errand = Errand(backend, inputs, options)
+        self._events: Source[Event] | None = None
+
+    @property
+    def is_due(self) -> bool:
+        return self._events is None or self._events.is_due
+
+    def step(self) -> Plan[Sequence[Event]]:
+        if self._events is None:
+            self._events = self._backend.events((yield from self._errand.begin(0, math.inf)).id)
+        return (yield from self._events.step())
+
+    def close(self) -> Plan[None]:
+        if self._events is not None:
+            yield from self._events.close()
+        if self.is_due:
+            yield from self._errand.withdraw()
+
+
+def read(backend: Backend, file: File) -> Plan[bytes]:
+    sink = io.BytesIO()
+    yield from backend.fetch(link_of(file), sink)
+    return sink.getvalue()
+
+
+def download(backend: Backend, file: File, to: str | os.PathLike[str]) -> Plan[Path]:
+    link = link_of(file)
+    path = Path(to, link.name) if os.path.isdir(to) or os.fspath(to).endswith("/") else Path(to)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{secrets.token_hex(8)}.part")
+    try:
+        with draft.open("xb") as sink:
+            yield from backend.fetch(link, sink)
+        return draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _until_ended(backend: Backend, id: str, deadline: float) -> Plan[JobState]:
+    while not (job := (yield from backend.look(id, _wait(deadline), deadline)).job).has_ended:
+        if time.monotonic() >= deadline:
+            done = f"{job.progress.done} of {job.progress.total} inputs"
+            raise Timeout(f"job {id} had not ended within the timeout: it was {job.status}, with {done} done.")
+    return job
+
+
+def _deadline(timeout: float | None) -> float:
+    return math.inf if timeout is None else time.monotonic() + timeout
+
+
+def _wait(deadline: float) -> float:
+    return min(LONGEST_WAIT, max(0.0, deadline - time.monotonic()))

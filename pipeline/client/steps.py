@@ -1,0 +1,96 @@
+"""A *plan* is a generator that yields the steps below, and is sent their results or thrown their errors.
+
+All the logic of a call is in plans, written once. A *driver* takes their steps, blocking or on an event loop.
+"""
+
+import contextlib
+from collections.abc import Callable, Generator, Mapping, Sequence
+from typing import IO, Any, Protocol, TypeAlias, TypeVar
+
+import httpx
+from msgspec import Struct
+
+from pipeline.client.states import Answer, Event, Link
+from pipeline.client.submissions import Submission
+from pipeline.core.errors import PipelineError
+
+T = TypeVar("T")
+T_co = TypeVar("T_co", covariant=True)
+
+ONCE = 0.0
+"""A deadline that has passed, and so allows one short try: all that a caller who is leaving can spare."""
+
+
+class Sleep(Struct, frozen=True):
+    seconds: float
+
+
+class Send(Struct, frozen=True):
+    """Gives an `httpx.Response`. If it `streams` and its status is 200, its body is yet to be read."""
+
+    method: str
+    path: str
+    headers: Mapping[str, str]
+    timeout: float
+    body: Submission | None = None
+    streams: bool = False
+
+
+class Read(Struct, frozen=True):
+    """Gives the next bytes of a response, and none at its end."""
+
+    response: httpx.Response
+
+
+class Close(Struct, frozen=True):
+    response: httpx.Response
+
+
+Step: TypeAlias = Sleep | Send | Read | Close
+Plan: TypeAlias = Generator[Step, Any, T]
+
+
+class Source(Protocol[T_co]):
+    """Gives values a few at a time."""
+
+    @property
+    def is_due(self) -> bool:
+        """Whether to call `step` now."""
+
+    def step(self) -> Plan[Sequence[T_co]]: ...
+
+    def close(self) -> Plan[None]:
+        """Gives up the rest. It may be called again."""
+
+
+class Backend(Protocol):
+    """Where the jobs are: behind a URL, or in an index of our own. `deadline` is on `time.monotonic`."""
+
+    def submit(self, submission: Submission, wait: float, deadline: float, *, queues: bool = True) -> Plan[Answer]:
+        """Unless it `queues`, a full queue is refused at once."""
+
+    def look(self, id: str, wait: float, deadline: float) -> Plan[Answer]: ...
+
+    def cancel(self, id: str, deadline: float) -> Plan[Answer]: ...
+
+    def retry(self, id: str) -> Plan[Answer]: ...
+
+    def delete(self, id: str, deadline: float) -> Plan[None]:
+        """A job that is gone already is no error."""
+
+    def events(self, id: str) -> Source[Event]:
+        """Its last step raises JobFailed unless the job succeeded."""
+
+    def fetch(self, link: Link, sink: IO[bytes]) -> Plan[None]: ...
+
+
+def or_else(plan: Plan[T], undo: Callable[[], Plan[object]]) -> Plan[T]:
+    """If the plan raises, is interrupted or is cancelled, tries `undo` first."""
+    try:
+        return (yield from plan)
+    except GeneratorExit:
+        raise  # Nobody is left to take a step.
+    except BaseException:
+        with contextlib.suppress(PipelineError):
+            yield from undo()
+        raise

@@ -1,0 +1,198 @@
+"""From a caller's values to the body of a request that can be sent any number of times."""
+
+import json
+import os
+import secrets
+import stat
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal, TypedDict
+from urllib.parse import quote
+
+import msgspec
+from msgspec import Raw, Struct
+
+from pipeline.client.errors import InputError
+from pipeline.core.errors import PipelineError
+
+JSON_TYPE = "application/json"
+MSGPACK_TYPE = "application/msgpack"
+
+_PIECE = 256 * 1024
+
+
+class MapOptions(TypedDict, total=False):
+    params: Mapping[str, Any] | None
+    function: str | None
+    priority: int | None
+    queue_timeout: float | None
+
+
+class Options(MapOptions, total=False):
+    webhook: str | None
+    idempotency_key: str | None
+
+
+class Upload:
+    """An input that is in memory here, and reaches the predictor as the `Path` of a file with this name."""
+
+    def __init__(self, name: str, content: bytes) -> None:
+        self.name = name
+        self.content = content
+
+
+class Packed(Struct, frozen=True, gc=False):
+    """One input, safe from later changes to the caller's object."""
+
+    kind: Literal["msgpack", "json", "file"]
+    content: bytes | Path
+    size: int
+    name: str = ""
+
+
+class Submission(Struct, frozen=True):
+    key: str
+    media_type: str
+    parts: Sequence[bytes | Packed]
+
+    @property
+    def size(self) -> int:
+        return sum(len(part) if isinstance(part, bytes) else part.size for part in self.parts)
+
+    @property
+    def has_files(self) -> bool:
+        return len(self.parts) > 1
+
+    def pieces(self) -> Iterator[bytes]:
+        for part in self.parts:
+            if isinstance(part, bytes):
+                yield part
+            elif isinstance(part.content, bytes):
+                yield part.content
+            else:
+                yield from _read(part.content, part.size)
+
+
+def check_options(options: Mapping[str, object], known: type) -> None:
+    if unknown := options.keys() - known.__annotations__.keys():
+        names = ", ".join(known.__annotations__)
+        raise TypeError(f"there is no option {min(unknown)!r}, only {names}; a predictor's own options go in `params`")
+
+
+def check_inputs(inputs: object) -> None:
+    """Iterating over these would quietly give letters, keys or column names."""
+    if isinstance(inputs, str | bytes | bytearray | Mapping | os.PathLike | Upload):
+        raise TypeError(f"expected a list of inputs, but got a {type(inputs).__name__}; put even one input in a list")
+    if hasattr(inputs, "columns") and hasattr(inputs, "to_dict"):
+        raise TypeError("expected a list of inputs, but got a data frame; pass one column, or its rows as dicts")
+
+
+def pack(index: int, value: object) -> Packed:
+    """Raises InputError."""
+    try:
+        if isinstance(value, Upload):
+            return Packed("file", bytes(value.content), len(value.content), value.name)
+        if isinstance(value, os.PathLike):
+            return _file(Path(value).absolute())
+        try:
+            encoded = msgspec.msgpack.encode(value, enc_hook=_plain)
+        except OverflowError:
+            return _as_json(index, value)
+        return Packed("msgpack", encoded, len(encoded))
+    except OSError as error:
+        raise InputError(index, None, "bad_input", f"cannot read {error.filename}: {error.strerror}") from None
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InputError(index, None, "bad_input", str(error)) from None
+
+
+def submission_of(inputs: Iterable[object], options: Options) -> Submission:
+    check_options(options, Options)
+    check_inputs(inputs)
+    values = list(inputs)
+    packed = [pack(index, value) for index, value in enumerate(values)]
+    kinds = {one.kind for one in packed}
+    for index, value in enumerate(values if len(kinds) > 1 else ()):
+        if "file" not in kinds:
+            packed[index] = _as_json(index, value)
+        elif isinstance(value, str):
+            packed[index] = Packed("json", value.encode(), len(value.encode()))
+        elif packed[index].kind != "file":
+            message = f"beside files a job takes only text, not a {type(value).__name__}; put options in `params`"
+            raise InputError(index, None, "bad_input", message)
+    return assemble(packed, options)
+
+
+def assemble(inputs: Sequence[Packed], options: Options | MapOptions) -> Submission:
+    """The inputs are of one kind, but for bare text among files."""
+    fields: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
+    key = fields.pop("idempotency_key", secrets.token_hex(16))
+    if not (isinstance(key, str) and key.isascii() and key.isprintable() and key == key.strip()):
+        raise ValueError(f"idempotency_key must be printable ASCII text with no space at its ends, but it is {key!r}")
+    if any(one.kind == "file" for one in inputs):
+        return _form(key, inputs, fields)
+    fields["inputs"] = [Raw(one.content) for one in inputs if isinstance(one.content, bytes)]
+    if inputs and inputs[0].kind == "json":
+        return Submission(key, JSON_TYPE, [msgspec.json.encode(fields, enc_hook=_plain)])
+    return Submission(key, MSGPACK_TYPE, [msgspec.msgpack.encode(fields, enc_hook=_plain)])
+
+
+def _form(key: str, inputs: Sequence[Packed], fields: Mapping[str, Any]) -> Submission:
+    """httpx's own forms hold every file open at once, and read them on the event loop."""
+    boundary = secrets.token_hex(16)
+    opening = f"--{boundary}\r\nContent-Disposition: form-data; name="
+    parts: list[bytes | Packed] = []
+    for name, value in fields.items():
+        text = value if isinstance(value, str) else _strict_json(value)
+        parts.append(f'{opening}"{name}"\r\n\r\n{text}\r\n'.encode())
+    for one in inputs:
+        name = f"; filename*=UTF-8''{quote(one.name, safe='', errors='replace')}" if one.kind == "file" else ""
+        parts += [f'{opening}"inputs"{name}\r\n\r\n'.encode(), one, b"\r\n"]
+    return Submission(key, f"multipart/form-data; boundary={boundary}", [*parts, f"--{boundary}--\r\n".encode()])
+
+
+def _file(path: Path) -> Packed:
+    status = path.stat()
+    if not stat.S_ISREG(status.st_mode):
+        raise ValueError(f"{path} is no file; for a folder, pass the files in it")
+    path.open("rb").close()
+    return Packed("file", path, status.st_size, path.name)
+
+
+def _read(path: Path, size: int) -> Iterator[bytes]:
+    try:
+        with path.open("rb") as file:
+            while (piece := file.read(_PIECE)) and (size := size - len(piece)) >= 0:
+                yield piece
+    except OSError as error:
+        raise PipelineError(f"cannot read {path}: {error.strerror}.") from None
+    if size:
+        raise PipelineError(f"{path} changed while it was being sent; send it once it is whole.")
+
+
+def _as_json(index: int, value: object) -> Packed:
+    try:
+        encoded = _strict_json(value).encode()
+    except (TypeError, ValueError) as error:
+        message = f"a job with an integer past 64 bits goes as JSON, which cannot hold this: {error}"
+        raise InputError(index, None, "bad_input", message) from None
+    return Packed("json", encoded, len(encoded))
+
+
+def _strict_json(value: object) -> str:
+    """msgspec would quietly turn NaN into null, and bytes into text."""
+    return json.dumps(value, allow_nan=False, ensure_ascii=False, default=_plain)
+
+
+def _plain(value: Any) -> Any:
+    if hasattr(value, "tolist"):  # Arrays, tensors and their scalars.
+        listed = value.tolist()
+        return float(value) if type(listed) is type(value) else listed
+    if hasattr(value, "model_dump"):  # pydantic
+        return value.model_dump()
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, str):
+        return "".join(value)
+    if isinstance(value, os.PathLike | Upload):
+        raise TypeError("a file must be a whole input; inside another value, send its bytes, or its path as a str")
+    raise TypeError(f"a value of type {type(value).__qualname__} cannot be sent; send plain data, bytes or a Path")
