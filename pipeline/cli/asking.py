@@ -17,7 +17,7 @@ from pipeline.cli.terminal import harmless
 from pipeline.core.config import Config
 from pipeline.core.errors import PipelineError, SetupError
 from pipeline.core.folder import find_folder
-from pipeline.core.settings.load import load_config
+from pipeline.core.settings.load import state_of
 from pipeline.core.sockets import OWNER_SOCKET, connect, short_path
 
 KEY_VARIABLE = "PIPELINE_CLIENT_KEY"
@@ -141,9 +141,9 @@ def _owner_socket(path: Path) -> Path:
     try:
         folder = find_folder(path)
         root = Path(folder.root)
-        return Path(load_config(folder, {}, os.environ).state, OWNER_SOCKET)
+        return state_of(folder) / OWNER_SOCKET
     except SetupError as error:
-        # The files may be in mid-edit, or name secrets that only the server's environment has.
+        # The files may have been changed since the server read them.
         usual = root / (os.environ.get("PIPELINE_STATE") or Config().state) / OWNER_SOCKET
         if usual.is_socket():
             return usual

@@ -242,6 +242,8 @@ def test_a_loading_server_is_not_ready_and_only_its_owner_stops_a_worker_if_it_i
     shown = cli("status", server.folder, status=5).stdout
     assert shown.startswith("Not ready. No worker has loaded for predictor_1.") and "1 loading" in shown
     assert json.loads(cli("status", server.folder, "--json", status=5).stdout)["ready"] is False
+    (server.folder / "config.yaml").write_text("state: [half edited")
+    cli("status", server.folder, status=5)
     server.release("load")
     id = server.wait_until_ready().stages()[0]["workers"][0]["id"]
 

@@ -1,18 +1,23 @@
 """The files in examples/deploy, against their schemas and against the product. Nothing here deploys them."""
 
+import contextlib
 import re
 import shlex
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
+import click
 import kubernetes_validate.utils as kubernetes
 import pytest
 import yaml
 
+from pipeline.cli.main import main
 from pipeline.core.config import Config
 from pipeline.core.folder import Folder
 from pipeline.core.settings.keys import flatten, schema
+from tests.served import COMMAND, PATIENCE, Running, until
 
 DEPLOY = Path(__file__).parents[2] / "examples" / "deploy"
 SETUPS = ("postgres", "dial-in")
@@ -121,3 +126,41 @@ def test_systemd_accepts_the_units(program, tmp_path):
     told = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True).stdout
 
     assert set(re.findall(r"\b(pipeline\S*|slip)\.service", told)) == {"slip"}, told
+
+
+def test_every_command_line_is_one_that_pipeline_takes():
+    for (name, *words), _, _ in processes():
+        main.get_command(click.Context(main), name).make_context(name, words)
+
+
+@pytest.mark.slow
+def test_the_commands_of_the_dial_in_file_make_a_cluster_whose_workers_can_be_stopped(cli, serve, tmp_path):
+    """As processes on this machine, with its paths and addresses in place of the containers'."""
+    folder, services = tmp_path / "model", documents("compose/dial-in")[0]["services"]
+    cli("init", folder, "--streaming")
+
+    def variables(service):
+        given = {name: re.match(r"\$\{(\w+)", text)[1].lower() for name, text in service["environment"].items()}
+        return given | {"PIPELINE_STATE": tempfile.mkdtemp(dir=tmp_path)}
+
+    own = services.pop("server")
+    flags, env = [word.replace("0.0.0.0", "127.0.0.1") for word in own["command"][1:]], variables(own)
+    server = serve(folder=folder, flags=flags, env=env, ready=False)
+    server.http.headers["Authorization"] = "Bearer api_key"
+    with contextlib.ExitStack() as stack:
+        workers = []
+        for name, service in services.items():
+            local = {"ws://server:8080": server.url.replace("http", "ws"), "/tmp/ready": tmp_path / name}
+            words = [*COMMAND, *(local.get(word, word) for word in service["command"]), folder]
+            workers.append(Running(folder, tmp_path / f"{name}.log", words, variables(service)))
+            stack.callback(workers[-1].kill)
+        until(lambda: all((tmp_path / name).exists() for name in services), "the ready files")
+        until(lambda: server.http.get("/health/ready").status_code == 200, "ready")
+        assert len(server.predict(["Hello"], params={"words": 3})["outputs"][0].split()) == 3
+
+        until(lambda: server.stages()[1]["workers"][0]["memory"], "a ping")
+        row = cli("workers", "list", env["PIPELINE_STATE"]).stdout.splitlines()[2]
+        assert re.match(r"\S+ +predictor_2 .* yes +\d+\.\d\d +\d+ MB", row), row
+        cli("workers", "stop", row.split()[0], "--url", server.url, "--key", "api_key")
+        assert workers[1].process.wait(PATIENCE) == 0
+        assert not (tmp_path / "predictor-2").exists()
