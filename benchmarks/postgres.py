@@ -37,7 +37,8 @@ class Postgres:
             raise FileNotFoundError("PostgreSQL's server is not installed; on Debian, run `apt install postgresql`")
         self.host, self.port = host, free_port()
         self.url = f"postgresql://pipeline:{PASSWORD}@{host}:{self.port}/postgres"
-        self.folder = Path(tempfile.mkdtemp(prefix="postgres-"))
+        # Not $TMPDIR, which its user may be unable to enter. /tmp is often held in memory, where a sync is free.
+        self.folder = Path(tempfile.mkdtemp(prefix="postgres-", dir="/var/tmp" if syncs else "/tmp"))
         self._process: subprocess.Popen[bytes] | None = None
         (self.folder / "password").write_text(PASSWORD)
         as_user = []
@@ -48,7 +49,7 @@ class Postgres:
             as_user = ["setpriv", f"--reuid={user.pw_uid}", f"--regid={user.pw_gid}", "--clear-groups"]
         options = "-D data -U pipeline --pwfile password -A password -E UTF8 --no-locale --no-sync".split()  # noqa: SIM905
         subprocess.run([*as_user, folder / "initdb", *options], cwd=self.folder, check=True, capture_output=True)
-        (self.folder / "data" / "pg_hba.conf").write_text("host all all samenet password\n")
+        (self.folder / "data" / "pg_hba.conf").write_text("host all all all password\n")
         settings = {"listen_addresses": host, "port": self.port, "unix_socket_directories": "", "fsync": syncs}
         settings |= {"max_connections": 200, "dynamic_shared_memory_type": "mmap"}
         flags = [f"--{name}={value}" for name, value in settings.items()]

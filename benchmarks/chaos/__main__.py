@@ -15,6 +15,9 @@ def main() -> int:
     parser.add_argument("--faults", type=int, default=200, help="default: %(default)s")
     parser.add_argument("--deadly", type=int, default=10, help="inputs that crash a worker; default: %(default)s")
     parser.add_argument("--seed", type=int, default=1, help="default: %(default)s")
+    parser.add_argument(
+        "--index", choices=["sqlite", "postgres"], default="sqlite", help="PostgreSQL is restarted and frozen too"
+    )
     with tempfile.TemporaryDirectory(prefix="chaos-") as parent:
         verdict = asyncio.run(run(Path(parent), **vars(parser.parse_args())))
     print(f"{verdict.jobs} jobs in {verdict.seconds:.0f} s: {dict(verdict.statuses)}")

@@ -57,7 +57,7 @@ class Caller:
         entry.ending = job
 
     async def ask(self, method: str, path: str, content: object = None, headers: str = "") -> tuple[int, Any]:
-        """Tries until the server answers. Only a drain or a lost connection excuses it."""
+        """Tries until the server answers. Only a drain, an absent database or a lost connection excuses it."""
         body = json.dumps(content).encode() if content else b""
         head = f"{method} {path} HTTP/1.1\r\nHost: {HOST}\r\n{headers}Content-Length: {len(body)}\r\n\r\n"
         while True:

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import psutil
 
+from benchmarks.postgres import Postgres
 from benchmarks.servers import HOST, Command, spawn
 
 _LONGEST_FREEZE = 1.5
@@ -19,19 +20,24 @@ _PAST_THE_LEASE = 13.0
 
 
 class Victim:
-    def __init__(self, folder: Path, port: int, chance: random.Random) -> None:
+    def __init__(self, folder: Path, port: int, chance: random.Random, database: Postgres | None) -> None:
         self.done: Counter[str] = Counter()
         self.log = folder.parent / "server.log"
         self._folder = folder
-        self._command = Command([sys.executable, "-m", "pipeline", "serve", "--host", HOST, "--port", str(port)])
+        self._database = database
+        self._command = Command(
+            [sys.executable, "-m", "pipeline", "serve", "--host", HOST, "--port", str(port)],
+            {"PIPELINE_INDEX": database.url if database else "sqlite"},
+        )
         self._chance = chance
         self._strays: list[psutil.Process] = []
         self._server = self._start()
 
     def faults(self, count: int) -> list[Callable[[], Awaitable[None]]]:
-        """Every kind comes once in the first ten, apart from the slowest."""
+        """Every kind comes once in the first ten, or thirteen with a database, apart from the slowest."""
         kinds = [self.kill_worker, self.kill_worker, self.kill_http, self.kill_all, self.kill_supervisor]
         kinds += [self.freeze_worker, self.freeze_http, self.freeze_all, self.outlive_the_server, self.drain]
+        kinds += [self.restart_database, self.crash_database, self.freeze_database] if self._database else []
         faults = [self.freeze_for_good if number % 50 == 49 else kinds[number % len(kinds)] for number in range(count)]
         self._chance.shuffle(faults)
         return faults
@@ -88,6 +94,17 @@ class Victim:
         await asyncio.sleep(0.5)
         _signal(workers, signal.SIGKILL)
 
+    async def restart_database(self) -> None:
+        await self._interrupt_database("fast")
+
+    async def crash_database(self) -> None:
+        await self._interrupt_database("immediate")
+
+    async def freeze_database(self) -> None:
+        assert self._database is not None
+        await self._one("worker_process")
+        await self._freeze(self._database.processes(), self._chance.uniform(0.1, 3 * _LONGEST_FREEZE))
+
     def close(self) -> None:
         _signal([*self._tree(), *self._strays], signal.SIGKILL)
         self._server.wait()
@@ -100,10 +117,19 @@ class Victim:
             await asyncio.sleep(0.01)
         self._server = self._start()
 
+    async def _interrupt_database(self, mode: str) -> None:
+        assert self._database is not None
+        await self._one("worker_process")  # A server that is only starting would give up on the database.
+        await asyncio.to_thread(self._database.stop, mode)
+        await asyncio.sleep(self._chance.uniform(0, _LONGEST_FREEZE))
+        await asyncio.to_thread(self._database.start)
+
     async def _freeze(self, processes: list[psutil.Process], seconds: float) -> None:
         _signal(processes, signal.SIGSTOP)
-        await asyncio.sleep(seconds)
-        _signal(processes, signal.SIGCONT)
+        try:
+            await asyncio.sleep(seconds)
+        finally:
+            _signal(processes, signal.SIGCONT)
 
     def _tree(self) -> list[psutil.Process]:
         if self._server.poll() is not None:

@@ -14,6 +14,7 @@ from pathlib import Path
 from benchmarks.chaos.callers import Caller, Entry, judge, plan
 from benchmarks.chaos.faults import Victim
 from benchmarks.places import BENCHMARKS
+from benchmarks.postgres import Postgres
 from benchmarks.servers import free_port
 
 CALLERS = 128
@@ -29,14 +30,17 @@ class Verdict:
     seconds: float
 
 
-async def run(parent: Path, *, jobs: int, faults: int, deadly: int, seed: int) -> Verdict:
+async def run(parent: Path, *, jobs: int, faults: int, deadly: int, seed: int, index: str = "sqlite") -> Verdict:
     """The seed fixes the jobs and the order of the faults. Where each fault lands is up to the scheduler."""
     chance, port, began = random.Random(seed), free_port(), time.monotonic()
     folder = shutil.copytree(BENCHMARKS / "stages" / "chaos", parent / "chaos")
     entries = plan(jobs, deadly, chance)
     callers = [Caller(port) for _ in range(CALLERS)]
     with contextlib.ExitStack() as stack:
-        victim = stack.enter_context(contextlib.closing(Victim(folder, port, chance)))
+        database = None
+        if index == "postgres":
+            database = stack.enter_context(contextlib.closing(Postgres(syncs=False))).start()
+        victim = stack.enter_context(contextlib.closing(Victim(folder, port, chance, database)))
         for caller in callers:
             stack.callback(caller.close)
         await _endure(victim, faults, entries, callers)

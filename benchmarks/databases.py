@@ -1,0 +1,159 @@
+"""SQLite beside PostgreSQL: whole pipelines, the gain from more workers, and the cost of one commit."""
+
+import argparse
+import contextlib
+import itertools
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+from multiprocessing import get_context
+from typing import Any
+
+from benchmarks import options, report, servers, trials
+from benchmarks.places import BENCHMARKS
+from benchmarks.postgres import Postgres
+from benchmarks.report import progress, table
+from benchmarks.workloads import WORKLOADS, Workload, numbers, scratch_copy
+from pipeline.cli.indexes import open_index, prepare_index
+from pipeline.core.backlog import Backlog, Choice
+from pipeline.core.config import Config, Limits, StageConfig
+from pipeline.core.jobs import NewJob
+from pipeline.core.records import Batch, Report, Worker
+
+SLEEPING = Workload("sleeping", BENCHMARKS / "stages" / "sleeping", lambda: numbers()[:8], {}, seconds=5, sweep_from=8)
+BATCH, SLEEP, GOAL = 8, 0.1, 0.8
+INDEXES = ("sqlite", "postgres")
+
+IndexMaker = Callable[[str], str]
+"""From a name in INDEXES to the `index` setting for an empty one."""
+
+
+@dataclass(frozen=True)
+class Section:
+    title: str
+    header: Sequence[str]
+    rows: list[list[Any]]
+
+
+@dataclass(frozen=True)
+class Take:
+    window: int
+    offer = None
+
+    def choose(self, backlog: Backlog, now: float) -> Choice:
+        return Choice(range(len(backlog.sizes)))
+
+
+@contextlib.contextmanager
+def serving(workload: Workload, index: str, config: str = "") -> Iterator[servers.Server]:
+    with scratch_copy(workload) as folder:
+        if config:
+            (folder / "config.yaml").write_text(config)
+        with servers.ours(folder, {"PIPELINE_INDEX": index}) as server:
+            yield server
+
+
+def timed(server: servers.Server, workload: Workload, callers: int, flags: argparse.Namespace) -> trials.Trial:
+    trials.warm_up(server, workload, callers)
+    return trials.median([trials.measure(server, workload, callers, flags.seconds) for _ in range(flags.repeats)])
+
+
+def pipelines(fresh: IndexMaker, flags: argparse.Namespace) -> Section:
+    rows = []
+    for name, index in itertools.product(flags.workloads, INDEXES):
+        with serving(WORKLOADS[name], fresh(index)) as server:
+            for callers in flags.callers:
+                trial = timed(server, WORKLOADS[name], callers, flags)
+                rows.append([name, index, callers, trial.jobs_per_second, trial.p50_ms, trial.p99_ms])
+                progress(f"{name}, {index}, {callers} callers: {trial.jobs_per_second:,.0f}/s")
+    return Section("Whole pipelines", ["Workload", "Index", "Callers", "Jobs/s", "p50 ms", "p99 ms"], rows)
+
+
+def scaling(fresh: IndexMaker, flags: argparse.Namespace) -> Section:
+    """Linear is what the sleep alone allows, which is stricter than a multiple of one worker's rate."""
+    rows = []
+    for index, workers in itertools.product(INDEXES, flags.workers):
+        config = f"stages:\n  default:\n    workers: {workers}\n    batch_size: {BATCH}\n"
+        with serving(SLEEPING, fresh(index), config) as server:
+            while [worker["state"] for worker in server.get("/stages")["stages"][0]["workers"]] != ["idle"] * workers:
+                time.sleep(0.1)
+            rate = timed(server, SLEEPING, 3 * BATCH * workers, flags).jobs_per_second
+        share = rate / (workers * BATCH / SLEEP)
+        rows.append(["sleeping", index, workers, rate, f"{share:.0%}", "met" if share >= GOAL else "missed"])
+        progress(f"{index}, {workers} workers: {share:.0%} of linear")
+    header = ["Workload", "Index", "Workers", "Jobs/s", "Of linear", f"Goal of {GOAL:.0%}"]
+    return Section(f"A stage that sleeps {1000 * SLEEP:g} ms for each batch of {BATCH}", header, rows)
+
+
+def commits(fresh: IndexMaker, flags: argparse.Namespace) -> Section:
+    rows = []
+    with ProcessPoolExecutor(4, get_context("spawn")) as pool:
+        for index, size, workers in itertools.product(INDEXES, (1, 32), (1, 4)):
+            with tempfile.TemporaryDirectory(prefix="bench-", dir="/var/tmp") as state:
+                stages = {"first": StageConfig(), "second": StageConfig()}
+                config = Config(state=state, index=fresh(index), stages=stages, limits=Limits(queued=sys.maxsize))
+                prepare_index(config)
+                with contextlib.closing(open_index(config)) as handle:
+                    handle.start()
+                    for _ in range(size):
+                        handle.submit([NewJob([b"J1"], 0, 3600.0)] * flags.commits)
+                    begin_at = time.time() + 2
+                    work = [pool.submit(commit_all, config, str(name), size, begin_at) for name in range(workers)]
+                    spans = [span for share in work for span in share.result()]
+            rate = len(spans) / (max(end for _, end in spans) - min(start for start, _ in spans))
+            median_ms = 1000 * statistics.median(end - start for start, end in spans)
+            rows.append(["commit", index, size, workers, median_ms, rate, rate * size])
+            progress(f"{index}, batches of {size}, {workers} workers: {rate:,.0f} commits/s")
+    header = ["Workload", "Index", "Batch", "Workers", "p50 ms", "Commits/s", "Records/s"]
+    return Section("One commit, which finishes a batch and claims the next", header, rows)
+
+
+def commit_all(config: Config, name: str, size: int, begin_at: float) -> list[tuple[float, float]]:
+    """When each commit began and ended."""
+    worker, spans = Worker(name, 0, 0, "host", "cpu", "ready"), []
+    with contextlib.closing(open_index(config)) as index:
+        index.register(worker)
+        time.sleep(max(0.0, begin_at - time.time()))
+        turn = index.claim(worker, Take(size))
+        while isinstance(turn, Batch):
+            began = time.monotonic()
+            turn = index.finish(worker, turn, Report([b"J2"] * len(turn.records), 0.001), Take(size))
+            spans.append((began, time.monotonic()))
+    return spans
+
+
+PARTS = {"pipelines": pipelines, "scaling": scaling, "commits": commits}
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser, whole = options.parser("databases", __doc__), options.positive
+    options.add_workloads(parser, ["no-op", "accelerator"])
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
+    parser.add_argument("--callers", nargs="+", type=whole, default=[1, 64, 256], help="default: %(default)s")
+    parser.add_argument("--workers", nargs="+", type=whole, default=[1, 2, 4, 8], help="default: %(default)s")
+    parser.add_argument("--commits", type=whole, default=2000, help="for each row (default: %(default)s)")
+    parser.add_argument("--seconds", type=whole, default=4, help="of one timed run (default: %(default)s)")
+    parser.add_argument("--repeats", type=whole, default=3, help="default: %(default)s")
+    flags = parser.parse_args(arguments)
+    options.prepare_process()
+
+    schemas = itertools.count()
+    with contextlib.closing(Postgres(syncs=True)) as database:
+        database.start()
+
+        def fresh(index: str) -> str:
+            return index if index == "sqlite" else database.url_for(next(schemas))
+
+        sections = [PARTS[name](fresh, flags) for name in flags.only]
+    tables = [f"### {section.title}\n\n{table(section.header, section.rows, labels=2)}" for section in sections]
+    note = "PostgreSQL shares the cores, over loopback TCP, and syncs every commit to the disk. SQLite does not sync."
+    report.save(flags.name, "\n\n".join([*tables, note]), sections)
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,166 @@
+"""Connections that break or go silent, and clients that stall."""
+
+import contextlib
+import os
+import select
+import threading
+
+import psycopg
+import pytest
+from msgspec.structs import replace
+
+from pipeline.core.files import File
+from pipeline.core.records import Report
+from pipeline.index.contract import Busy, Unavailable
+from pipeline.index.postgres import lines
+from pipeline.index.postgres.index import PostgresIndex
+from tests import postgres
+from tests.index.postgres.relay import Relay
+from tests.index.rig import Take, content, values
+from tests.served import PATIENCE, until
+
+LARGE = b"x" * 20_000
+
+
+@pytest.fixture
+def relay(rig, url):
+    with contextlib.closing(Relay(url)) as relay:
+        rig.restart(index=relay.url)
+        yield relay
+
+
+@contextlib.contextmanager
+def unanswered(relay):
+    relay.loses_a_commit = True
+    with pytest.raises(Unavailable, match="cannot reach the PostgreSQL database postgres at "):
+        yield
+
+
+def is_working(call):
+    with contextlib.suppress(Unavailable):
+        return call() or True
+    return False
+
+
+def test_a_finish_whose_commit_was_not_answered_can_be_repeated(rig, relay, sql):
+    id = rig.submit(b"a", b"b")
+    worker, batch = rig.hold()
+    key, draft = rig.index.files.create()
+    draft.write_bytes(b"file")
+    report = Report([LARGE, b"B"], 0.1, files={1: [File(key, "name")]})
+    with unanswered(relay):
+        rig.index.finish(worker, batch, report)
+    assert rig.depths() == [(0, 0), (2, 0)]
+    assert list(rig.index.finish(worker, batch, report).committed) == [record.id for record in batch.records]
+    rig.index.files.discard([key])
+    rig.index.tidy()
+    assert sql("SELECT (SELECT count(*) FROM pieces), (SELECT count(*) FROM loose)") == [(2, 0)]
+    assert (rig.run(1), rig.index.files.path(key).read_bytes()) == ([LARGE, b"B"], b"file")
+    assert (rig.job(id).status, rig.index.snapshot().stages[0].tally.batch_size.sum) == ("succeeded", 2)
+
+
+@pytest.mark.parametrize("by", ["claim", "finish"])
+def test_a_batch_that_its_worker_never_heard_of_is_claimed_again(rig, relay, by):
+    rig.submit(b"a", b"b")
+    worker, batch = rig.hold(most=1)
+
+    def claim():
+        if by == "claim":
+            return rig.index.claim(worker, Take())
+        return rig.index.finish(worker, batch, Report([b"A"], 0.1), Take())
+
+    with unanswered(relay):
+        claim()
+    assert rig.depths()[0][0] == 0
+    assert values(claim()) == [b"b"]
+
+
+def test_a_submission_whose_commit_was_not_answered_is_found_by_its_key(rig, relay):
+    with unanswered(relay):
+        rig.submit(LARGE, key="k", fingerprint=b"1")
+    id = rig.submit(LARGE, key="k", fingerprint=b"1")
+    assert rig.run(0) == [LARGE]
+    assert [job.id for job in rig.index.page(None, None, 10).jobs] == [id]
+
+
+def test_connections_that_were_closed_while_idle_cost_no_error(rig, url, sql):
+    rig.restart(index=f"{url}&application_name=idle")
+    rig.index.endings_bell()
+    id = rig.submit(LARGE)
+    worker, batch = rig.hold()
+    sql("SELECT pg_terminate_backend(pid, 60000) FROM pg_stat_activity WHERE application_name = 'idle'")
+    assert content(batch.records[0].value) == LARGE
+    rig.finish(worker, batch)
+    assert rig.job(id).status == "running"
+    until(lambda: rig.submit() and rig.index.endings(), "the listener to come back")
+
+
+def test_while_the_database_is_away_everything_says_so(rig, relay):
+    rig.submit(LARGE)
+    worker, batch = rig.hold()
+    relay.close()
+    calls = rig.index.snapshot, batch.records[0].value.load, lambda: rig.index.files.path("a" * 24), rig.index.tidy
+    for call in (*calls, lambda: rig.finish(worker, batch, b"A"), lambda: rig.submit(LARGE)):
+        with pytest.raises(Unavailable) as caught:
+            call()
+        assert "\n" not in str(caught.value)
+    assert os.listdir(f"{rig.config.state}/spool") == []
+
+
+def test_an_event_loops_handle_gives_up_on_silence_and_then_never_connects_on_its_thread(rig, relay, monkeypatch):
+    with contextlib.closing(PostgresIndex(rig.config, blocking=False)) as hasty:
+        with pytest.raises(Busy):
+            hasty.cancel("x")
+        until(lambda: is_working(hasty.workers))
+        monkeypatch.setattr(hasty._db.line.session, "_patience", 0.1)
+        threads, connect = [], lines.Session
+        monkeypatch.setattr(lines, "Session", lambda *own: threads.append(threading.current_thread()) or connect(*own))
+        relay.is_silent = True
+        with pytest.raises(Unavailable, match="silent"):
+            hasty.workers()
+        assert not any(is_working(hasty.workers) for _ in range(100))
+        relay.is_silent = False
+        until(lambda: is_working(hasty.workers))
+    assert threads
+    assert threading.current_thread() not in threads
+
+
+def test_results_outlast_an_outage_for_those_who_waited_through_it(rig, relay):
+    with unanswered(relay):
+        rig.submit(brief=True)
+    rig.time += 100
+    rig.index.sweep()
+    assert len(rig.index.page(None, None, 10).jobs) == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("where", ["between statements", "in the middle of sending"])
+def test_a_client_that_stalls_with_the_lock_loses_it_and_its_commit(rig, elsewhere, where):
+    db = elsewhere._db
+    db.begin()
+    db.rows("INSERT INTO seats VALUES ('stalled', 0)")
+    if where == "in the middle of sending":
+        db.line.session._libpq.send_flush_request()
+        db.line.session._libpq.flush()
+    assert rig.job(rig.submit(b"a")).status == "queued"
+    assert select.select([db.line.session._libpq.socket], [], [], PATIENCE)[0]
+    with pytest.raises(Unavailable):
+        db.rows("SELECT 1")
+    assert postgres.query(rig.config.index, "SELECT name FROM seats") == [("",)]
+
+
+@pytest.mark.slow
+def test_a_lock_that_an_operator_holds_is_left_alone(rig, url):
+    with psycopg.connect(url) as operator:
+        operator.execute("SELECT FROM ledger FOR UPDATE")
+        with pytest.raises(Unavailable, match="another client keeps"):
+            rig.submit(b"a")
+        assert rig.depths() == [(0, 0), (0, 0)]
+        operator.execute("SELECT")
+    assert rig.job(rig.submit(b"a")).status == "queued"
+
+
+def test_commits_are_synchronous_whatever_the_server_prefers(rig, url):
+    config = replace(rig.config, index=f"{url}%20-csynchronous_commit%3Doff")
+    with contextlib.closing(PostgresIndex(config)) as index:
+        assert index._db.rows("SELECT current_setting('synchronous_commit')") == [("on",)]
