@@ -1,13 +1,66 @@
-"""The routes of this package."""
+"""The routes of the dashboard."""
 
+import asyncio
+import contextlib
+import time
+from functools import partial
+
+import msgspec
+from starlette.requests import Request
+from starlette.responses import Response
 from starlette.routing import Route
 
+from pipeline.core.errors import PipelineError
+from pipeline.core.text import encodable
+from pipeline.http import parameters
+from pipeline.http.dashboard import assets, views
+from pipeline.http.dashboard.history import EVERY_SECONDS, History
 from pipeline.http.service import Service
 
-PUBLIC_PATHS: tuple[str, ...] = ()
+PUBLIC_PATHS = ("/", *(f"{assets.FOLDER}/{name}" for name in assets.NAMES))
 """Those that need no key."""
+
+_LATEST_MILLISECONDS = 2**53
 
 
 class DashboardRoutes:
     def __init__(self, service: Service) -> None:
-        self.routes: list[Route] = []
+        self._service = service
+        self._history = History()
+        self._failures = views.Failures()
+        self._recording = asyncio.create_task(self._record())
+        page = partial(assets.serve, assets.PAGE)
+        self.routes = [
+            *(Route(path, page) for path in ("/", service.config.root_path) if path),
+            *(Route(f"{assets.FOLDER}/{name}", partial(assets.serve, name)) for name in assets.NAMES),
+            Route(f"{assets.FOLDER}/overview", self.overview),
+            Route(f"{assets.FOLDER}/failures", self.failures),
+            Route(f"{assets.FOLDER}/form", self.form),
+        ]
+
+    async def overview(self, request: Request) -> Response:
+        """`after` is the time of the last point that the page has, in milliseconds, rounded up."""
+        service, query = self._service, parameters.query(request.scope["query_string"], ["after"])
+        after = parameters.whole_number("after", query.get("after", "0"), 0, _LATEST_MILLISECONDS)
+        snapshot = await service.slow_reads.do(lambda jobs: jobs.snapshot())
+        stages, points = service.config.stages, self._history.after(after / 1000)
+        return _json(views.overview(snapshot, stages, points, time.time(), is_draining=service.is_draining))
+
+    async def failures(self, request: Request) -> Response:
+        return _json(await self._service.slow_reads.do(self._failures.latest))
+
+    async def form(self, request: Request) -> Response:
+        code = self._service.code
+        folder = code.parent if code.name == "predictors" else code
+        return _json(views.form(await self._service.slow_reads.do(lambda jobs: jobs.sample()), encodable(folder.name)))
+
+    async def _record(self) -> None:
+        while True:
+            with contextlib.suppress(PipelineError):  # An index that is out of reach leaves a gap in the plots.
+                snapshot = await self._service.slow_reads.do(lambda jobs: jobs.snapshot())
+                self._history.add(time.time(), snapshot)
+            await asyncio.sleep(EVERY_SECONDS)
+
+
+def _json(view: object) -> Response:
+    return Response(msgspec.json.encode(view), headers={"Cache-Control": "no-store"}, media_type="application/json")

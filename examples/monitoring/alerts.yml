@@ -1,0 +1,64 @@
+# Servers that share an index all export the same totals. So each query first takes the `max` over instances,
+# and only then adds anything up.
+groups:
+  - name: pipeline
+    rules:
+      - alert: PipelineServerDown
+        expr: up{job=~"pipeline.*"} == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} of {{ $labels.job }} cannot be scraped."
+          description: The server is down, has lost its index, or refuses Prometheus's key.
+
+      - alert: PipelineStageHasNoWorker
+        expr: max by (job, stage) (sum by (job, instance, stage) (pipeline_workers{state!="loading"})) == 0
+        for: 10m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.stage }} of {{ $labels.job }} has no loaded worker."
+          description: Nothing gets past it. `pipeline status` has the notices that say why.
+
+      - alert: PipelineQueueIsOld
+        expr: max by (job, stage) (pipeline_queue_oldest_seconds) > 300
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Inputs wait over 5 minutes for {{ $labels.stage }} of {{ $labels.job }}."
+          description: The page at / names the bottleneck, and the setting that would widen it.
+
+      - alert: PipelineStageIsSaturated
+        expr: |
+          max by (job, stage) (rate(pipeline_busy_seconds_total[10m]) / rate(pipeline_up_seconds_total[10m])) > 0.9
+        for: 30m
+        labels: {severity: info}
+        annotations:
+          summary: "{{ $labels.stage }} of {{ $labels.job }} is over 90% busy."
+          description: More traffic would queue there. Raise its `workers`.
+
+      - alert: PipelineJobsFail
+        expr: |
+          max by (job) (rate(pipeline_jobs_total{status="failed"}[5m]))
+            / sum by (job) (max by (job, status) (rate(pipeline_jobs_total[5m]))) > 0.05
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Over 5% of the jobs of {{ $labels.job }} fail."
+          description: "`pipeline jobs list --status failed` lists them, and `pipeline jobs show` has the tracebacks."
+
+      - alert: PipelineJobsTimeOut
+        expr: max by (job) (increase(pipeline_jobs_total{status="timed_out"}[10m])) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "Jobs of {{ $labels.job }} wait past their queue_timeout."
+          description: Widen the bottleneck, and then retry them.
+
+      - alert: PipelineWorkersKeepDying
+        expr: |
+          sum by (job, stage) (
+            max by (job, stage, reason) (increase(pipeline_worker_restarts_total{reason!="stopped"}[15m]))
+          ) > 3.5
+        labels: {severity: warning}
+        annotations:
+          summary: "Workers of {{ $labels.stage }} of {{ $labels.job }} keep dying."
+          description: Four or more crashed, hung or ran out of memory in 15 minutes. The log says which.

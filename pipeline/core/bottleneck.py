@@ -1,0 +1,104 @@
+"""Which stage holds the pipeline back, and what would widen it."""
+
+from collections.abc import Mapping, Sequence
+from typing import Literal
+
+from msgspec import Struct
+
+from pipeline.core.config import StageConfig
+from pipeline.core.records import Worker
+from pipeline.core.tally import StageNow
+
+_NEARLY_FULL = 0.8
+_IDLE = 0.02
+_LASTING_SECONDS = 1.0
+"""A shorter wait is the ordinary one for the batch in front."""
+_TINY_CALL_SECONDS = 0.002
+
+
+class Remedy(Struct, frozen=True):
+    """One thing to try."""
+
+    text: str
+    setting: str | None = None
+    """A line for config.yaml, under `stages:`."""
+    command: str | None = None
+
+
+class Finding(Struct, frozen=True):
+    """What limits the pipeline now. The remedies come likeliest first."""
+
+    kind: Literal["idle", "clear", "full", "queueing", "loading", "unstaffed"]
+    stage: str | None
+    summary: str
+    remedies: Sequence[Remedy] = ()
+
+
+def find_bottleneck(stages: Sequence[StageNow], settings: Mapping[str, StageConfig]) -> Finding:
+    def config(stage: StageNow) -> StageConfig:
+        return settings.get(stage.tally.name, StageConfig())
+
+    # A stage that is loading needs only patience, so one with no worker at all is named first.
+    if lacking := sorted((stage for stage in stages if not _loaded(stage)), key=lambda stage: bool(stage.workers)):
+        return _without_workers(lacking[0], config(lacking[0]))
+    # Of two stages with queues the later is the slower, since it fell behind what the earlier let through.
+    if stage := next(filter(_is_queueing, reversed(stages)), None):
+        name, waiting = stage.tally.name, "1 input waits" if stage.waiting == 1 else f"{stage.waiting:,} inputs wait"
+        summary = f"{name} is the bottleneck: its workers are all busy, and {waiting}."
+        return Finding("queueing", name, summary, _remedies(stage, config(stage), len(stages)))
+    stage = max(stages, key=lambda stage: stage.tally.utilisation, default=None)
+    if stage and stage.tally.utilisation >= _NEARLY_FULL:
+        summary = f"{stage.tally.name} is the bottleneck: it keeps up, but is nearly always busy."
+        return Finding("full", stage.tally.name, summary, _remedies(stage, config(stage), len(stages)))
+    if any(stage.waiting or stage.running or stage.tally.utilisation > _IDLE for stage in stages):
+        return Finding("clear", None, "No bottleneck: every stage has time to spare.")
+    return Finding("idle", None, "Every stage is loaded, and has next to nothing to do.")
+
+
+def _loaded(stage: StageNow) -> list[Worker]:
+    return [worker for worker in stage.workers if worker.state == "ready"]
+
+
+def _is_queueing(stage: StageNow) -> bool:
+    """Utilisation cannot tell, because a call counts only once it ends.
+
+    A queue before an idle worker is no sign: the stage is filling a batch, or has paused for the next.
+    """
+    is_lasting = stage.waiting > 0 and stage.oldest_seconds >= _LASTING_SECONDS
+    return is_lasting and all(worker.name in stage.busy for worker in _loaded(stage))
+
+
+def _without_workers(stage: StageNow, config: StageConfig) -> Finding:
+    name = stage.tally.name
+    if stage.workers:
+        return Finding("loading", name, f"{name} is loading. Jobs are accepted, and wait for it.")
+    if config.workers:
+        remedy = Remedy("One is being started. If this lasts, the notices and the log say why.")
+    else:
+        remedy = _start_elsewhere(name, "It has `workers: 0`, so start one yourself.")
+    return Finding("unstaffed", name, f"{name} has no worker, so nothing gets past it.", [remedy])
+
+
+def _remedies(stage: StageNow, config: StageConfig, stages: int) -> list[Remedy]:
+    name, remedies = stage.tally.name, []
+    size = max(worker.batch_size or 1 for worker in _loaded(stage))
+
+    def change(text: str, key: str, value: object) -> None:
+        remedies.append(Remedy(text, setting=f"{name}: {{{key}: {value}}}"))
+
+    # A worker that takes fewer than it may has found no gain in more, or has run out of memory.
+    if stage.waiting > size == config.batch_size:
+        change(f"Batches are fixed at {size}, and more are waiting. Let it find the best size.", "batch_size", "auto")
+    elif stage.waiting > size >= config.max_batch_size and config.batch_size is None:
+        change(f"Batches have reached their limit of {size}. Raise it.", "max_batch_size", 2 * size)
+    if stages > 1 and 0 < stage.tally.pace * size < _TINY_CALL_SECONDS:
+        remedies.append(Remedy("Its calls cost about as little as the commit after each. Join it to its neighbour."))
+    if config.workers:
+        change("With a core or device memory to spare, add a worker.", "workers", config.workers + 1)
+    else:
+        remedies.append(_start_elsewhere(name, "Start another worker."))
+    return remedies
+
+
+def _start_elsewhere(name: str, text: str) -> Remedy:
+    return Remedy(text, command=f"pipeline worker --stage {name}")

@@ -1,0 +1,46 @@
+"""The page and its files. They hold nothing of the pipeline's, so they need no key."""
+
+import base64
+import hashlib
+import re
+from functools import cache
+from importlib.resources import files
+
+from starlette.requests import Request
+from starlette.responses import Response
+
+FOLDER = "/_dashboard"
+"""With an underscore, so that `root_path: /dashboard` cannot be taken for it."""
+
+PAGE = "index.html"
+NAMES = (
+    *("main.js", "api.js", "dom.js", "format.js", "key.js", "theme.js", "plot.js", "overview.js", "chain.js"),
+    *("lists.js", "form.js", "job.js", "way.js", "stream.js", "values.js", "base.css", "parts.css", "icon.svg"),
+)
+
+_TYPES = {"html": "text/html", "js": "text/javascript", "css": "text/css", "svg": "image/svg+xml"}
+_POLICY = (
+    "default-src 'none'; script-src 'self' {inline}; style-src 'self'; connect-src 'self'; img-src 'self' blob:; "
+    "media-src blob:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'"
+)
+
+
+async def serve(name: str, request: Request) -> Response:
+    body, headers = _load(name)
+    if headers["ETag"] in request.headers.get("if-none-match", ""):
+        return Response(None, 304, headers)
+    return Response(body, 200, headers, _TYPES[name.rpartition(".")[2]])
+
+
+@cache
+def _load(name: str) -> tuple[bytes, dict[str, str]]:
+    body = (files(__package__) / "static" / name).read_bytes()
+    headers = {"ETag": f'"{_digest(body)}"', "Cache-Control": "no-cache", "X-Content-Type-Options": "nosniff"}
+    if name == PAGE:
+        inline = " ".join(f"'sha256-{_digest(script)}'" for script in re.findall(rb"<script>(.*?)</", body, re.DOTALL))
+        headers["Content-Security-Policy"] = _POLICY.format(inline=inline)
+    return body, headers
+
+
+def _digest(data: bytes) -> str:
+    return base64.b64encode(hashlib.sha256(data).digest()).decode()

@@ -1,0 +1,107 @@
+"""The last minutes, kept in memory so that the plots are full when the page opens."""
+
+from collections import deque
+from collections.abc import Sequence
+
+from msgspec import Struct
+
+from pipeline.core.states import State
+from pipeline.core.tally import SECONDS, Snapshot, StageNow, StageTally, Tally
+
+EVERY_SECONDS = 2.0
+KEPT_SECONDS = 900.0
+
+_WINDOW_SECONDS = 10.0
+"""Rates are taken over this long, because the counters move only when a batch ends."""
+
+
+class StagePoint(Struct, frozen=True, gc=False):
+    waiting: int
+    rate: float
+    batch: float | None
+    """The mean size of those that ended."""
+    busy: float | None
+
+
+class Point(Struct, frozen=True, gc=False):
+    time: float
+    rate: float
+    """Jobs a second that ended, in any way."""
+    failing: float
+    """Those among them that failed or timed out."""
+    median: float | None
+    p95: float | None
+    stages: dict[str, StagePoint]
+
+
+class History:
+    def __init__(self) -> None:
+        self._tallies: deque[tuple[float, Tally]] = deque()
+        self._points: deque[Point] = deque(maxlen=int(KEPT_SECONDS / EVERY_SECONDS))
+
+    def add(self, now: float, snapshot: Snapshot) -> None:
+        tallies, tally = self._tallies, snapshot.tally
+        if tallies and (now <= tallies[-1][0] or not _follows(tally, tallies[-1][1])):
+            tallies.clear()
+        while self._points and self._points[-1].time >= now:  # The clock was set back.
+            self._points.pop()
+        while len(tallies) > 1 and now - tallies[0][0] > _WINDOW_SECONDS + EVERY_SECONDS / 2:
+            tallies.popleft()
+        if tallies:
+            self._points.append(_point(now, now - tallies[0][0], tallies[0][1], snapshot))
+        tallies.append((now, tally))
+
+    def after(self, time: float) -> list[Point]:
+        return [point for point in self._points if point.time > time]
+
+
+def _follows(new: Tally, old: Tally) -> bool:
+    """A shared index can be given other stages, whose counters start from zero."""
+    if [stage.name for stage in new.stages] != [stage.name for stage in old.stages]:
+        return False
+    return all(now.up_seconds >= then.up_seconds for now, then in zip(new.stages, old.stages, strict=True))
+
+
+def _point(now: float, seconds: float, old: Tally, snapshot: Snapshot) -> Point:
+    jobs = _rise(snapshot.tally.jobs, old.jobs)
+    times = _rise(snapshot.tally.job_seconds.counts, old.job_seconds.counts)
+    stages = zip(snapshot.stages, old.stages, strict=True)
+    return Point(
+        time=now,
+        rate=_short(sum(jobs) / seconds),
+        failing=_short((jobs[State.FAILED] + jobs[State.TIMED_OUT]) / seconds),
+        median=_quantile(times, 0.5),
+        p95=_quantile(times, 0.95),
+        stages={then.name: _stage_point(stage, then, seconds) for stage, then in stages},
+    )
+
+
+def _stage_point(stage: StageNow, old: StageTally, seconds: float) -> StagePoint:
+    new, states = stage.tally, list(map(stage.state_of, stage.workers))
+    ran, batches = new.batch_size.sum - old.batch_size.sum, sum(_rise(new.batch_size.counts, old.batch_size.counts))
+    busy = None
+    if loaded := len(states) - states.count("loading"):
+        up = new.up_seconds - old.up_seconds
+        # Neither counter moves during a call, so in one that outlasts the window the workers' states must do.
+        share = (new.batch_seconds.sum - old.batch_seconds.sum) / up if batches and up else 0.0
+        busy = _short(min(1.0, share or states.count("busy") / loaded))
+    return StagePoint(stage.waiting, _short(ran / seconds), _short(ran / batches) if batches else None, busy)
+
+
+def _rise(new: Sequence[int], old: Sequence[int]) -> list[int]:
+    return [now - then for now, then in zip(new, old, strict=True)]
+
+
+def _quantile(counts: Sequence[int], share: float) -> float | None:
+    """As Prometheus estimates it: evenly spread within a bucket, and never above the last bound."""
+    if not (left := share * sum(counts)):
+        return None
+    for low, high, count in zip((0.0, *SECONDS), SECONDS, counts, strict=False):
+        if left <= count:
+            return _short(low + (high - low) * left / count)
+        left -= count
+    return SECONDS[-1]
+
+
+def _short(value: float) -> float:
+    return float(f"{value:.4g}")

@@ -1,0 +1,80 @@
+// The stages, in order, each with its figures and its workers.
+
+import { h } from "./dom.js";
+import { badge, bytes, counted, duration, percent, short, whole, words } from "./format.js";
+import { TONES } from "./overview.js";
+
+const FLAGS = { full: "bottleneck", queueing: "bottleneck", loading: "loading", unstaffed: "no worker" };
+const MOST_DOTS = 16;
+
+export function chainView({ stages, finding }, timeline) {
+  return stages.map((stage) => {
+    const lack = stage.workers.length ? stage.workers.every(({ state }) => state === "loading") && "loading" : "unstaffed";
+    return stageView(stage, lack || (finding.stage === stage.name && finding.kind), timeline);
+  });
+}
+
+function stageView(stage, flag, timeline) {
+  const now = timeline.current?.stages[stage.name] ?? {};
+  const loaded = stage.workers.find(({ state }) => state !== "loading");
+  const figure = (label, field, format, { value = now[field], note, top } = {}) => {
+    const pick = (point) => point.stages[stage.name]?.[field];
+    return h(
+      "div.figure",
+      h("dt", label),
+      h("dd", h("strong", { "data-figure": field }, format(value)), h("span.hint", note ?? `peak ${format(timeline.peak(pick))}`)),
+      h("dd.wide", timeline.plot(label, format, [pick], top)),
+    );
+  };
+  return h(
+    `li.card.stage.${flag ? `flagged.${TONES[flag]}` : "live"}`,
+    { "data-key": stage.name },
+    h("div.row", h("h3", stage.name), flag && h(`span.badge.${TONES[flag]}`, FLAGS[flag])),
+    h(
+      "dl",
+      figure("Waiting", "waiting", whole, {
+        value: timeline.cursor === null ? stage.waiting : now.waiting,
+        note: stage.waiting ? `oldest ${duration(stage.oldest_seconds)}` : undefined,
+      }),
+      figure("Inputs a second", "rate", short),
+      figure("Batch size", "batch", short, { note: loaded?.batch_size ? `up to ${whole(loaded.batch_size)}` : undefined }),
+      figure("Utilisation", "busy", percent, { top: 1 }),
+    ),
+    workersView(stage),
+  );
+}
+
+function workersView({ workers, restarts }) {
+  const busy = workers.filter(({ state }) => state === "busy").length;
+  const remote = workers.filter((worker) => worker.is_remote).length;
+  const replaced = Object.entries(restarts).filter(([, count]) => count);
+  return h(
+    "details.workers",
+    h(
+      "summary",
+      `${counted(workers.length, "worker")}${remote ? `, ${remote} remote` : ""}`,
+      h(
+        "span.dots",
+        { role: "img", "aria-label": `${busy} busy`, title: `${busy} busy` },
+        workers.slice(0, MOST_DOTS).map(({ state }) => h(`span.dot.${state}`)),
+      ),
+    ),
+    h("ul", workers.map(workerView)),
+    replaced.length > 0 && h("p.hint", `Replaced: ${replaced.map(([why, count]) => `${count} ${words(why)}`).join(", ")}`),
+  );
+}
+
+function workerView(worker) {
+  const facts = [
+    worker.hardware,
+    worker.load_seconds !== null && `loaded in ${duration(worker.load_seconds)}`,
+    worker.max_wait && `waits up to ${duration(worker.max_wait)}`,
+    worker.load !== null && `load ${short(worker.load)}`,
+    worker.memory !== null && `${bytes(worker.memory)} in memory`,
+  ];
+  return h(
+    "li",
+    h("div.row", badge(worker.state), h("span", `${worker.host}, pid ${worker.pid}`), worker.is_remote && badge("remote")),
+    h("p.hint", facts.filter(Boolean).join(" · ")),
+  );
+}

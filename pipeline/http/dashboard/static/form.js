@@ -1,0 +1,139 @@
+// The form that sends a job, filled from the example.
+
+import { request } from "./api.js";
+import { byId, h, patch } from "./dom.js";
+import { JobView } from "./job.js";
+import { hasKey } from "./key.js";
+
+export class Form {
+  #form = byId("form");
+  #fields = this.#form.elements;
+  #answer = new JobView(byId("answer"));
+  #isTouched = false;
+  #isSending = false;
+
+  constructor() {
+    const form = this.#form;
+    form.oninput = () => this.#changed();
+    form.onsubmit = (event) => {
+      event.preventDefault();
+      this.#send();
+    };
+    form.onkeydown = (event) => {
+      if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) form.requestSubmit();
+    };
+    form.ondragover = (event) => {
+      if (event.dataTransfer.types.includes("Files")) event.preventDefault();
+    };
+    form.ondrop = (event) => this.#take(event, event.dataTransfer.files);
+    form.onpaste = (event) => {
+      // Cells copied from a spreadsheet come as text, and as a picture too.
+      if (!event.clipboardData.types.includes("text/plain")) this.#take(event, event.clipboardData.files);
+    };
+  }
+
+  /** The example can come late, with the first stage's model. It never replaces what was typed. */
+  fill({ texts, inputs, params, has_files }) {
+    if (this.#isTouched) return;
+    const fields = this.#fields;
+    const areLines = texts?.every((text) => text.trim() && !/[\r\n]/.test(text));
+    const isOneText = texts?.length === 1 && !texts[0].includes("\r");
+    fields.kind.value = has_files ? "files" : areLines || isOneText ? "text" : "json";
+    fields.text.value = areLines || isOneText ? texts.join("\n") : "";
+    fields.lines.checked = areLines || !isOneText;
+    fields.json.value = inputs;
+    fields.params.value = params;
+    byId("options").open ||= Boolean(params);
+    this.#show();
+  }
+
+  offer(functions) {
+    const option = (name) => h("option", { value: name, "data-key": `:${name}` }, name ? `predictor_${name}` : "predictor");
+    // A function does not leave the list while its stage's worker is being replaced.
+    patch(this.#fields.function, [...new Set(["", ...functions, this.#fields.function.value])].map(option));
+  }
+
+  #take(event, files) {
+    if (!files.length) return;
+    event.preventDefault();
+    this.#fields.files.files = files;
+    this.#fields.kind.value = "files";
+    this.#changed();
+  }
+
+  #changed() {
+    this.#isTouched = true;
+    byId("unsent").textContent = "";
+    this.#show();
+  }
+
+  #show() {
+    for (const part of this.#form.querySelectorAll("[data-kind]")) part.hidden = part.dataset.kind !== this.#fields.kind.value;
+    try {
+      byId("curl").textContent = curl(this.#body());
+    } catch (error) {
+      byId("curl").textContent = error.message;
+    }
+  }
+
+  /** JSON goes as it was typed, since parsing would round large integers and make 1.0 an integer. */
+  #body() {
+    const fields = this.#fields;
+    const params = fields.params.value.trim();
+    const priority = fields.priority.value.trim();
+    if (params && parsed(params, "The params are")?.constructor !== Object) throw new Error('The params must be an object, such as {"top": 3}.');
+    if (!/^([-+]?\d+)?$/.test(priority)) throw new Error("The priority must be a whole number.");
+    const options = Object.entries({ params, function: fields.function.value, priority: priority && String(Number(priority)) });
+    const given = options.filter(([, value]) => value);
+    if (fields.kind.value === "files") {
+      if (!fields.files.files.length) throw new Error("Choose at least one file.");
+      const body = new FormData();
+      for (const [name, value] of [...given, ...[...fields.files.files].map((file) => ["inputs", file])]) body.append(name, value);
+      return body;
+    }
+    const rest = given.map(([name, value]) => `, "${name}": ${name === "function" ? JSON.stringify(value) : value}`);
+    return `{"inputs": ${this.#inputs()}${rest.join("")}}`;
+  }
+
+  #inputs() {
+    const { kind, json, text, lines } = this.#fields;
+    const typed = (kind.value === "json" ? json : text).value;
+    if (!typed.trim()) throw new Error("There is nothing to send yet.");
+    if (kind.value === "text") return JSON.stringify(lines.checked ? typed.split("\n").filter((line) => line.trim()) : [typed]);
+    if (!Array.isArray(parsed(typed, "The inputs are"))) throw new Error("The inputs must be a list. Put a single one in [ and ].");
+    return typed.trim();
+  }
+
+  async #send() {
+    if (this.#isSending) return;
+    // `disabled` would take the focus away from the button.
+    byId("send").ariaDisabled = this.#isSending = true;
+    byId("unsent").textContent = "";
+    try {
+      const job = await (await request("jobs", { method: "POST", body: this.#body() })).json();
+      this.#answer.follow(job.id, job);
+      byId("answer").scrollIntoView({ block: "nearest" });
+    } catch (error) {
+      byId("unsent").textContent = error.message;
+    }
+    byId("send").ariaDisabled = this.#isSending = false;
+  }
+}
+
+function parsed(text, subject) {
+  try {
+    return JSON.parse(text);
+  } catch (error) {
+    const hint = /[“”]|'|\b(True|False|None)\b/.test(text) ? ' JSON needs straight "double quotes", and true, false or null.' : "";
+    throw new Error(`${subject} not JSON: ${error.message}.${hint}`);
+  }
+}
+
+function curl(body) {
+  const quoted = (text) => `'${text.replaceAll("'", "'\\''")}'`;
+  const part = ([name, value]) =>
+    value instanceof File ? `-F ${quoted(`${name}=@${JSON.stringify(value.name)}`)}` : `--form-string ${quoted(`${name}=${value}`)}`;
+  const key = hasKey() ? ['-H "Authorization: Bearer $KEY"'] : [];
+  const data = typeof body === "string" ? [`-d ${quoted(body)}`] : [...body].map(part);
+  return [`curl ${quoted(new URL("predict", location.href).href)}`, ...key, ...data].join(" \\\n  ");
+}

@@ -1,0 +1,97 @@
+// The lists of jobs, failures and notices.
+
+import { read } from "./api.js";
+import { byId, h, patch } from "./dom.js";
+import { ago, badge, counted, duration, epoch, whole, words } from "./format.js";
+
+const PAGE = 8;
+
+export const jobLink = (id) => `#job=${encodeURIComponent(id)}`;
+
+export class Lists {
+  /** The cursors of the pages of jobs that led to this one. */
+  #trail = [];
+  #next = null;
+  #turn = 0;
+  #now = 0;
+
+  constructor() {
+    const go = (trail) => {
+      this.#trail = trail;
+      this.#next = null;
+      this.#showJobs(true).catch(() => {}); // The next round reports a lost server.
+    };
+    byId("status").onchange = () => go([]);
+    byId("older").onclick = () => this.#next && go([...this.#trail, this.#next]);
+    byId("newer").onclick = () => go(this.#trail.slice(0, -1));
+    byId("find").onsubmit = (event) => {
+      event.preventDefault();
+      location.hash = jobLink(event.target.elements.job.value.trim().replace(/^"|",?$/g, ""));
+    };
+  }
+
+  async refresh(now) {
+    this.#now = now;
+    const [failures, { notices }] = await Promise.all([read("_dashboard/failures"), read("notices"), this.#showJobs(false)]);
+    fill(byId("failures"), failures.map((failure) => failureRow(failure, now)), "No job that is still kept has failed.");
+    patch(byId("notices"), notices.length ? notices.map((notice) => noticeRow(notice, now)) : h("li.empty", "Nothing needs you."));
+  }
+
+  async #showJobs(wasAsked) {
+    const [status, cursor, turn] = [byId("status").value, this.#trail.at(-1), ++this.#turn];
+    const page = await read(`jobs?${new URLSearchParams({ limit: PAGE, ...(status && { status }), ...(cursor && { cursor }) })}`);
+    if (turn !== this.#turn) return;
+    const none = status ? `No job is ${words(status)}.` : "No jobs yet, or none still kept.";
+    fill(byId("jobs"), page.jobs.map((job) => jobRow(job, this.#now)), none, wasAsked);
+    this.#next = page.next;
+    byId("older").disabled = !page.next;
+    byId("newer").disabled = !cursor;
+  }
+}
+
+/** Rows do not move while somebody is about to choose one, though those in view are still brought up to date. */
+function fill(list, rows, none, wasAsked = false) {
+  const isAimedAt = list.querySelector(matchMedia("(hover: hover)").matches ? "a:hover, a:focus-visible" : "a:focus-visible");
+  if (isAimedAt && !wasAsked) {
+    const fresh = new Map(rows.map((row) => [row.dataset.key, row]));
+    rows = [...list.children].map((row) => fresh.get(row.dataset.key) ?? row.cloneNode(true));
+  }
+  patch(list, rows.length ? rows : h("li.empty", none));
+}
+
+function jobRow(job, now) {
+  const { done, total } = job.progress;
+  const size = job.finished_at || !done ? counted(total, "input") : `${whole(done)} of ${whole(total)}`;
+  const took = job.finished_at && duration(epoch(job.finished_at) - epoch(job.created_at));
+  return h(
+    "li",
+    { "data-key": job.id },
+    h(
+      "a.job-row",
+      { href: jobLink(job.id) },
+      badge(job.status),
+      h("span.mono.cut", job.id),
+      h("span.hint", size),
+      h("span.hint", took || ""),
+      ago(epoch(job.created_at), now),
+    ),
+  );
+}
+
+function failureRow(failure, now) {
+  const share = failure.total > 1 ? ` · ${whole(failure.failed)} of ${whole(failure.total)} inputs` : "";
+  return h(
+    "li",
+    { "data-key": failure.id },
+    h(
+      "a",
+      { href: jobLink(failure.id) },
+      h("div.row", h("span.cut.message", failure.message), h("span.gap"), ago(failure.finished_at, now)),
+      h("div.hint.cut", `${failure.stage} · ${words(failure.code)}${share}`),
+    ),
+  );
+}
+
+function noticeRow({ time, source, text }, now) {
+  return h("li", h("div.row", h("span.badge.plain", source), h("span.gap"), ago(epoch(time), now)), h("p.text", text));
+}

@@ -1,0 +1,118 @@
+// Asks the server how it is once a second, while the page can be seen, and draws the answer.
+
+import { read, Refusal } from "./api.js";
+import { chainView } from "./chain.js";
+import { byId, patch } from "./dom.js";
+import { Form } from "./form.js";
+import { clock } from "./format.js";
+import { JobView } from "./job.js";
+import { askForKey, forgetKey, keyAccepted } from "./key.js";
+import { Lists } from "./lists.js";
+import { findingView, totalsView } from "./overview.js";
+import { Timeline } from "./plot.js";
+import { setUpTheme } from "./theme.js";
+
+const timeline = new Timeline();
+const lists = new Lists();
+const form = new Form();
+const opened = new JobView(byId("opened"));
+
+let overview = null;
+/** The first stage's workers when the example was last read: new ones may have brought another. */
+let exampleFrom = null;
+
+async function round() {
+  overview = await read(`_dashboard/overview?after=${timeline.after}`);
+  timeline.add(overview.points, overview.now);
+  const loaded = (stage) => stage.workers.filter(({ state }) => state !== "loading");
+  const from = String(loaded(overview.stages[0]).map(({ pid }) => pid));
+  if (from !== exampleFrom) {
+    const example = await read("_dashboard/form");
+    document.title = byId("name").textContent = example.name;
+    form.fill(example);
+    exampleFrom = from;
+  }
+  form.offer(overview.stages.flatMap((stage) => stage.functions));
+  await lists.refresh(overview.now);
+  if (overview.is_draining) showHealth("Draining", "warn");
+  else if (overview.stages.every((stage) => loaded(stage).length)) showHealth("Ready", "good");
+  else showHealth("Not ready", "warn");
+  draw();
+  if (byId("main").hidden) {
+    keyAccepted();
+    byId("main").hidden = false;
+    route();
+  }
+}
+
+function draw() {
+  patch(byId("finding"), findingView(overview.finding));
+  patch(byId("totals"), totalsView(overview, timeline));
+  patch(byId("chain"), chainView(overview, timeline));
+  const point = timeline.cursor !== null && timeline.current;
+  const span = timeline.span < 90 ? "minute" : `${Math.round(timeline.span / 60)} minutes`;
+  patch(byId("moment"), point ? `at ${clock(point.time)}` : `the last ${span}`);
+}
+
+function showHealth(text, tone, trouble = "") {
+  patch(byId("health"), text);
+  byId("health").className = `badge ${tone}`;
+  patch(byId("lost"), trouble);
+  byId("lost").hidden = !trouble;
+  byId("main").classList.toggle("stale", Boolean(trouble));
+}
+
+function route() {
+  const id = new URLSearchParams(location.hash.slice(1)).get("job");
+  if (!id || byId("main").hidden) return byId("dialog").close();
+  opened.follow(id);
+  if (!byId("dialog").open) byId("dialog").showModal();
+}
+
+function moveCursor({ target, clientX, type }) {
+  const box = type !== "pointerleave" && target.closest(".plot")?.getBoundingClientRect();
+  const cursor = box ? (clientX - box.left) / box.width : null;
+  if (cursor === timeline.cursor) return;
+  timeline.cursor = cursor;
+  draw();
+}
+
+function nextRound() {
+  return new Promise((resolve) => {
+    document.onvisibilitychange = () => document.hidden || resolve();
+    setTimeout(() => document.hidden || resolve(), 1000);
+  });
+}
+
+setUpTheme();
+byId("forget").onclick = forgetKey;
+byId("main").onpointermove = byId("main").onpointerleave = moveCursor;
+byId("range").onchange = ({ target }) => {
+  timeline.seconds = Number(target.value);
+  draw();
+};
+window.onhashchange = route;
+byId("dialog").onclick = ({ target }) => target === byId("dialog") && byId("dialog").close();
+byId("dialog").onclose = () => {
+  if (byId("dialog").open) return; // The event comes late, and another job may have been opened since.
+  opened.stop();
+  if (!byId("main").hidden) history.replaceState(null, "", location.pathname + location.search);
+};
+
+for (;;) {
+  try {
+    await round();
+  } catch (error) {
+    if (error.status === 401) {
+      byId("main").hidden = true;
+      route();
+      showHealth("Locked", "plain");
+      await askForKey();
+      continue;
+    }
+    if (!(error instanceof Refusal)) reportError(error);
+    const age = overview ? ` These figures are from ${clock(overview.now)}.` : "";
+    showHealth("Offline", "bad", `${error.message}${age} Trying again…`);
+  }
+  await nextRound();
+}

@@ -1,0 +1,40 @@
+// The top of the page: the bottleneck, and the figures of the whole pipeline.
+
+import { h } from "./dom.js";
+import { duration, sentence, short, whole } from "./format.js";
+
+export const TONES = { idle: "good", clear: "good", full: "warn", queueing: "warn", loading: "live", unstaffed: "bad" };
+
+export function findingView({ kind, summary, remedies }) {
+  const remedy = ({ text, setting, command }) =>
+    h(
+      "li",
+      h("span", sentence(text)),
+      setting && h("code", { title: "In config.yaml" }, `stages: {${setting}}`),
+      command && h("code", command),
+    );
+  return h(`div.finding.${TONES[kind]}`, h("p", summary), remedies.length > 0 && h("ul", remedies.map(remedy)));
+}
+
+export function totalsView({ jobs, stages }, timeline) {
+  const point = timeline.current;
+  const waitingAt = (stages) => Object.values(stages).reduce((sum, stage) => sum + stage.waiting, 0);
+  const waiting = timeline.cursor === null ? waitingAt(stages) : point && waitingAt(point.stages);
+  const running = stages.reduce((sum, stage) => sum + stage.running, 0);
+  const tile = (tone, label, format, value, note, ...picks) =>
+    h(
+      `div.card.tile.${tone}`,
+      h("div.row", h("h3", label), h("span.hint.peak", `peak ${format(timeline.peak(picks.at(-1)))}`)),
+      h("div.row", h("strong", format(value)), h("span.hint", note)),
+      timeline.plot(label, format, picks),
+    );
+  const failed = jobs.failed + jobs.timed_out;
+  const perMinute = (point) => point && 60 * point.failing;
+  const p95 = `median; p95 ${duration(point?.p95)}`;
+  return [
+    tile("live", "Jobs a second", short, point?.rate, `${whole(jobs.succeeded)} succeeded`, (point) => point.rate),
+    tile("live", "Job time", duration, point?.median, p95, (point) => point.median, (point) => point.p95),
+    tile("live", "Inputs waiting", whole, waiting, `${whole(running)} running`, (point) => waitingAt(point.stages)),
+    tile(timeline.peak(perMinute) ? "bad" : "live", "Failures a minute", short, perMinute(point), `${whole(failed)} in all`, perMinute),
+  ];
+}

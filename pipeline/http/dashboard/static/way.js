@@ -1,0 +1,30 @@
+// A job's way through the stages: how long it waited for each, and how long it ran there.
+
+import { h } from "./dom.js";
+import { duration, whole } from "./format.js";
+
+export function wayView({ stages, errors }) {
+  const stopped = new Set(errors.map(({ stage }) => stage));
+  const unvisited = [...stopped].filter((name) => !stages.some((visit) => visit.name === name));
+  if (!stages.length && !unvisited.length) return null;
+  const total = stages.reduce((sum, { waited, ran }) => sum + waited + ran, 0) || 1;
+  const share = (seconds) => `${((100 * seconds) / total).toFixed(2)}%`;
+  let elapsed = 0;
+  const bar = (kind, seconds) => {
+    elapsed += seconds;
+    return h(`rect.${kind}`, { x: share(elapsed - seconds), width: share(Math.max(seconds, total / 200)), height: "100%", rx: 2 });
+  };
+  const row = (name, cells) => h(`tr.${stopped.has(name) ? "bad" : "live"}`, h("th", { scope: "row" }, name), cells);
+  const visitRow = ({ name, waited, ran, batch_size, cold, load_seconds }) =>
+    row(name, [
+      h("td.bars", h("svg", { "aria-hidden": "true" }, bar("waited", waited), bar("ran", ran))),
+      h("td", duration(waited)),
+      h("td", duration(ran)),
+      h("td", { title: cold && `The worker's first, after loading for ${duration(load_seconds)}` }, whole(batch_size), cold && ", cold"),
+    ]);
+  return h(
+    "table.way",
+    h("thead", h("tr", h("th", "Stage"), h("td.bars"), ["Waited", "Ran", "Batch"].map((title) => h("th", title)))),
+    h("tbody", stages.map(visitRow), unvisited.map((name) => row(name, h("td.stop", { colspan: 4 }, "stopped here")))),
+  );
+}

@@ -1,0 +1,139 @@
+"""What the page reads besides the public routes. These shapes change with the page."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from pipeline.core.bottleneck import Finding, find_bottleneck
+from pipeline.core.config import StageConfig
+from pipeline.core.jobs import ENDINGS, Job, Sample, Status
+from pipeline.core.states import Failure
+from pipeline.core.tally import Snapshot, StageNow
+from pipeline.http.dashboard.history import Point
+from pipeline.index.contract import Jobs
+
+_FAILURES_SHOWN = 8
+_LONGEST_MESSAGE = 300
+_BAD_ENDINGS: tuple[Status, ...] = ("failed", "timed_out")
+
+
+class WorkerView(Struct):
+    pid: int
+    host: str
+    state: str
+    hardware: str
+    is_remote: bool
+    load: float | None
+    memory: int | None
+    load_seconds: float | None
+    batch_size: int | None
+    max_wait: float | None
+
+
+class StageView(Struct):
+    name: str
+    waiting: int
+    running: int
+    oldest_seconds: float
+    workers: list[WorkerView]
+    functions: list[str]
+    restarts: dict[str, int]
+
+
+class Overview(Struct):
+    now: float
+    is_draining: bool
+    finding: Finding
+    stages: list[StageView]
+    jobs: dict[Status, int]
+    points: Sequence[Point]
+
+
+class FormView(Struct):
+    """The example. Its JSON is spelt here, because a browser would round the large integers."""
+
+    name: str
+    texts: list[str] | None
+    inputs: str
+    params: str
+    has_files: bool
+
+
+class FailureView(Struct):
+    id: str
+    status: Status
+    finished_at: float
+    stage: str
+    code: str
+    message: str
+    failed: int
+    total: int
+
+
+def overview(
+    snapshot: Snapshot, settings: Mapping[str, StageConfig], points: Sequence[Point], now: float, *, is_draining: bool
+) -> Overview:
+    jobs = {status: snapshot.tally.jobs[state] for state, status in ENDINGS.items()}
+    finding = find_bottleneck(snapshot.stages, settings)
+    return Overview(now, is_draining, finding, list(map(_stage, snapshot.stages)), jobs, points)
+
+
+def form(sample: Sample, folder: str) -> FormView:
+    texts = sample.inputs if all(isinstance(value, str) for value in sample.inputs) else None
+    inputs = "[\n" + ",\n".join(f"  {_spelt(value)}" for value in sample.inputs) + "\n]" if sample.inputs else ""
+    params = _spelt(sample.params) if sample.params else ""
+    return FormView(sample.name or folder, texts, inputs, params, sample.has_files)
+
+
+class Failures:
+    """Finding why a job failed reads all its results, so each is read once."""
+
+    def __init__(self) -> None:
+        self._known: dict[tuple[str, float | None], FailureView | None] = {}
+
+    def latest(self, jobs: Jobs) -> list[FailureView]:
+        listed = [job for status in _BAD_ENDINGS for job in jobs.page(status, None, _FAILURES_SHOWN).jobs]
+        listed.sort(key=lambda job: job.finished_at or 0.0, reverse=True)
+        keys = [(job.id, job.finished_at) for job in listed[:_FAILURES_SHOWN]]
+        self._known = {key: self._known.get(key) or _failure(jobs.read([key[0]])) for key in keys}
+        return [view for view in self._known.values() if view]
+
+
+def _failure(found: Sequence[Job]) -> FailureView | None:
+    """None if the job was retried or forgotten since it was listed."""
+    for job in found:
+        bad = [(result.stage, result.outcome) for result in job.results if isinstance(result.outcome, Failure)]
+        if bad and job.finished_at is not None:
+            stage, failure = bad[0]
+            message = failure.message[:_LONGEST_MESSAGE]
+            return FailureView(
+                job.id, job.status, job.finished_at, job.stages[stage], failure.code, message, len(bad), job.total
+            )
+    return None
+
+
+def _stage(stage: StageNow) -> StageView:
+    workers = [
+        WorkerView(
+            pid=worker.pid,
+            host=worker.host,
+            state=stage.state_of(worker),
+            hardware=worker.hardware,
+            is_remote=worker.is_remote,
+            load=worker.load,
+            memory=worker.memory,
+            load_seconds=worker.load_seconds,
+            batch_size=worker.batch_size,
+            max_wait=worker.max_wait,
+        )
+        for worker in stage.workers
+    ]
+    functions = sorted({function for worker in stage.workers for function in worker.functions})
+    tally = stage.tally
+    return StageView(tally.name, stage.waiting, stage.running, stage.oldest_seconds, workers, functions, tally.restarts)
+
+
+def _spelt(value: Any) -> str:
+    return msgspec.json.format(msgspec.json.encode(value), indent=0).decode()
