@@ -48,7 +48,7 @@ def find_bottleneck(stages: Sequence[StageNow], settings: Mapping[str, StageConf
         return Finding("queueing", name, summary, _remedies(stage, config(stage), len(stages)))
     stage = max(stages, key=lambda stage: stage.tally.utilisation, default=None)
     if stage and stage.tally.utilisation >= _NEARLY_FULL:
-        summary = f"{stage.tally.name} is the bottleneck: it keeps up, but is nearly always busy."
+        summary = f"{stage.tally.name} is the bottleneck: its workers are nearly always busy."
         return Finding("full", stage.tally.name, summary, _remedies(stage, config(stage), len(stages)))
     if any(stage.waiting or stage.running or stage.tally.utilisation > _IDLE for stage in stages):
         return Finding("clear", None, "No bottleneck: every stage has time to spare.")

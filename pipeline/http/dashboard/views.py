@@ -14,7 +14,7 @@ from pipeline.core.tally import Snapshot, StageNow
 from pipeline.http.dashboard.history import Point
 from pipeline.index.contract import Jobs
 
-_FAILURES_SHOWN = 8
+_FAILURES_SHOWN = 5
 _LONGEST_MESSAGE = 300
 _BAD_ENDINGS: tuple[Status, ...] = ("failed", "timed_out")
 

@@ -10,8 +10,8 @@ const TONES = { succeeded: "good", failed: "bad", timed_out: "warn", running: "l
 const orNone = (format) => (value) => (value === null || value === undefined ? NONE : format(value));
 
 export const whole = orNone((value) => WHOLE.format(value));
-export const short = orNone((value) => SHORT.format(value < 1 ? value.toPrecision(2) : value));
-export const percent = orNone((share) => `${Math.round(100 * share)}%`);
+export const short = orNone((value) => SHORT.format(value < 1 ? value.toFixed(2) : value));
+export const percent = orNone((share) => `${share < 0.01 ? short(100 * share) : Math.round(100 * share)}%`);
 export const counted = (count, noun) => `${whole(count)} ${noun}${count === 1 ? "" : "s"}`;
 export const words = (name) => name.replaceAll("_", " ");
 export const clock = (seconds) => new Date(1000 * seconds).toLocaleTimeString();

@@ -1,6 +1,6 @@
 // One job, followed to its end, with its chunks, its outputs and its buttons.
 
-import { events, jobPath, parseExactly, request, sleep } from "./api.js";
+import { events, jobPath, request, sleep } from "./api.js";
 import { h, patch } from "./dom.js";
 import { badge, counted, duration, epoch, whole, words } from "./format.js";
 import { jobLink } from "./lists.js";
@@ -84,7 +84,7 @@ export class JobView {
   async #act(action) {
     const [id, { trouble }] = [this.#id, this.#parts];
     try {
-      const job = parseExactly(await (await request(`${jobPath(id)}/${action}`, { method: "POST" })).text());
+      const job = await (await request(`${jobPath(id)}/${action}`, { method: "POST" })).json();
       if (id === this.#id && action === "retry") this.follow(id, job);
     } catch (error) {
       trouble.textContent = error.message;
@@ -93,12 +93,13 @@ export class JobView {
 
   #showOutputs(list, job, streams) {
     const errors = new Map(job.errors.map((error) => [error.index, error]));
-    const rest = job.outputs.map((_, index) => index).filter((index) => errors.has(index) || !streams.shows(index, job.outputs[index]));
+    const rest = [...job.outputs.keys()].filter((index) => !streams.shows(index, job.outputs[index]));
     // In a long job the failures are what one came for.
     if (rest.length > OUTPUTS_AT_ONCE) rest.sort((a, b) => errors.has(b) - errors.has(a));
     const outputView = (index) => {
       const [error, name] = [errors.get(index), job.names?.[index]];
-      const title = `Input ${index}${name ? `, ${name}` : ""}${error ? `: ${words(error.code)} at ${error.stage}` : ""}`;
+      const which = name ? `${index}, ${name}` : index;
+      const title = error ? `Input ${which}: ${words(error.code)} at ${error.stage}` : `Output ${which}`;
       return h("div", h("h4", title), error ? h("p.text.failure", error.message) : this.#values.view(job.outputs[index]));
     };
     const more = h("button.quiet");

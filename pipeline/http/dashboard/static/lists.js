@@ -32,16 +32,18 @@ export class Lists {
 
   async refresh(now) {
     this.#now = now;
-    const [failures, { notices }] = await Promise.all([read("_dashboard/failures"), read("notices"), this.#showJobs(false)]);
+    const reads = [read("_dashboard/failures"), read("notices"), this.#showJobs(false)];
+    const [failures, { notices }] = await Promise.all(reads);
     fill(byId("failures"), failures.map((failure) => failureRow(failure, now)), "No job that is still kept has failed.");
-    patch(byId("notices"), notices.length ? notices.map((notice) => noticeRow(notice, now)) : h("li.empty", "Nothing needs you."));
+    fill(byId("notices"), notices.map((notice) => noticeRow(notice, now)), "There are no notices.");
   }
 
   async #showJobs(wasAsked) {
     const [status, cursor, turn] = [byId("status").value, this.#trail.at(-1), ++this.#turn];
-    const page = await read(`jobs?${new URLSearchParams({ limit: PAGE, ...(status && { status }), ...(cursor && { cursor }) })}`);
+    const query = new URLSearchParams({ limit: PAGE, ...(status && { status }), ...(cursor && { cursor }) });
+    const page = await read(`jobs?${query}`);
     if (turn !== this.#turn) return;
-    const none = status ? `No job is ${words(status)}.` : "No jobs yet, or none still kept.";
+    const none = status ? `There are no ${words(status)} jobs.` : "No jobs yet, or none still kept.";
     fill(byId("jobs"), page.jobs.map((job) => jobRow(job, this.#now)), none, wasAsked);
     this.#next = page.next;
     byId("older").disabled = !page.next;
@@ -70,7 +72,7 @@ function jobRow(job, now) {
       "a.job-row",
       { href: jobLink(job.id) },
       badge(job.status),
-      h("span.mono.cut", job.id),
+      h("span.mono.cut", { title: job.id }, job.id.slice(0, 8)),
       h("span.hint", size),
       h("span.hint", took || ""),
       ago(epoch(job.created_at), now),
@@ -86,12 +88,13 @@ function failureRow(failure, now) {
     h(
       "a",
       { href: jobLink(failure.id) },
-      h("div.row", h("span.cut.message", failure.message), h("span.gap"), ago(failure.finished_at, now)),
+      h("div.row", h("span.message", failure.message), h("span.gap"), ago(failure.finished_at, now)),
       h("div.hint.cut", `${failure.stage} · ${words(failure.code)}${share}`),
     ),
   );
 }
 
 function noticeRow({ time, source, text }, now) {
-  return h("li", h("div.row", h("span.badge.plain", source), h("span.gap"), ago(epoch(time), now)), h("p.text", text));
+  const heading = h("div.row", h("span.badge.plain", source), h("span.gap"), ago(epoch(time), now));
+  return h("li", heading, h("p.text", text));
 }

@@ -18,11 +18,12 @@ const form = new Form();
 const opened = new JobView(byId("opened"));
 
 let overview = null;
+let doubts = 0;
 /** The first stage's workers when the example was last read: new ones may have brought another. */
 let exampleFrom = null;
 
 async function round() {
-  overview = await read(`_dashboard/overview?after=${timeline.after}`);
+  overview = steadied(await read(`_dashboard/overview?after=${timeline.after}`));
   timeline.add(overview.points, overview.now);
   const loaded = (stage) => stage.workers.filter(({ state }) => state !== "loading");
   const from = String(loaded(overview.stages[0]).map(({ pid }) => pid));
@@ -43,6 +44,13 @@ async function round() {
     byId("main").hidden = false;
     route();
   }
+}
+
+/** A load near a threshold would make the finding flicker, so one of another shape waits for three rounds. */
+function steadied(fresh) {
+  const shape = ({ kind, stage, remedies }) => `${kind} ${stage} ${remedies.length}`;
+  doubts = overview && shape(overview.finding) !== shape(fresh.finding) ? (doubts + 1) % 3 : 0;
+  return doubts ? { ...fresh, finding: overview.finding } : fresh;
 }
 
 function draw() {

@@ -1,7 +1,7 @@
 // The top of the page: the bottleneck, and the figures of the whole pipeline.
 
 import { h } from "./dom.js";
-import { duration, sentence, short, whole } from "./format.js";
+import { duration, percent, sentence, short, whole } from "./format.js";
 
 export const TONES = { idle: "good", clear: "good", full: "warn", queueing: "warn", loading: "live", unstaffed: "bad" };
 
@@ -29,12 +29,13 @@ export function totalsView({ jobs, stages }, timeline) {
       timeline.plot(label, format, picks),
     );
   const failed = jobs.failed + jobs.timed_out;
-  const perMinute = (point) => point && 60 * point.failing;
+  const failing = (point) => point && (point.rate ? point.failing / point.rate : 0);
+  const tone = timeline.peak(failing) ? "bad" : "live";
   const p95 = `median; p95 ${duration(point?.p95)}`;
   return [
     tile("live", "Jobs a second", short, point?.rate, `${whole(jobs.succeeded)} succeeded`, (point) => point.rate),
     tile("live", "Job time", duration, point?.median, p95, (point) => point.median, (point) => point.p95),
     tile("live", "Inputs waiting", whole, waiting, `${whole(running)} running`, (point) => waitingAt(point.stages)),
-    tile(timeline.peak(perMinute) ? "bad" : "live", "Failures a minute", short, perMinute(point), `${whole(failed)} in all`, perMinute),
+    tile(tone, "Jobs failing", percent, failing(point), `${whole(failed)} in all`, failing),
   ];
 }

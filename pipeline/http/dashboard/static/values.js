@@ -21,7 +21,7 @@ export class Values {
   view(value) {
     if (typeof value === "string") return textView("p.text", value);
     const files = this.#filesIn(value).map((file) => this.#fileView(file));
-    const text = !this.#pathOf(value) && textView("pre", spelt(value));
+    const text = !this.#pathOf(value) && textView("pre", spelt(value, (item) => this.#nameOf(item)));
     return h("div.stack", files.length > 0 && h("div.files", files), text);
   }
 
@@ -36,6 +36,11 @@ export class Values {
     return isFile && match[1] === this.#job && `${jobPath(this.#job)}/files/${match[2]}`;
   }
 
+  #nameOf(value) {
+    const path = this.#pathOf(value);
+    return path && decoded(path.split("/").at(-1));
+  }
+
   #filesIn(value, found = []) {
     if (found.length < MOST_FILES && value && typeof value === "object") {
       if (this.#pathOf(value)) found.push(value);
@@ -46,7 +51,7 @@ export class Values {
 
   #fileView(file) {
     const path = this.#pathOf(file);
-    const name = decoded(path.split("/").at(-1));
+    const name = this.#nameOf(file);
     const tag = Object.keys(MEDIA).find((tag) => MEDIA[tag].test(file.content_type));
     const [button, trouble] = [h("button.quiet", `Save ${name} (${bytes(file.size)})`), h("span.error")];
     const view = h("figure", h("figcaption", button, trouble));
@@ -81,10 +86,12 @@ function textView(selector, text) {
 }
 
 /** Indented JSON, in which a list of numbers, or anything short, stays on one line. */
-function spelt(value, indent = "") {
+function spelt(value, nameOf, indent = "") {
   if (!value || typeof value !== "object" || JSON.isRawJSON?.(value)) return JSON.stringify(value);
+  if (nameOf(value)) return `‹file ${nameOf(value)}›`;
   const [isList, inner] = [Array.isArray(value), `${indent}  `];
-  const items = Object.entries(value).map(([key, item]) => (isList ? "" : `${JSON.stringify(key)}: `) + spelt(item, inner));
+  const label = (key) => (isList ? "" : `${JSON.stringify(key)}: `);
+  const items = Object.entries(value).map(([key, item]) => label(key) + spelt(item, nameOf, inner));
   const [open, close] = isList ? "[]" : "{}";
   const line = items.join(", ");
   const fits = (line.length < 64 && !line.includes("\n")) || (isList && value.every((item) => typeof item === "number"));

@@ -1,0 +1,72 @@
+import pytest
+import yaml
+
+from pipeline.core.bottleneck import find_bottleneck
+from pipeline.core.config import StageConfig
+from pipeline.core.records import Worker
+from pipeline.core.tally import StageNow, StageTally
+
+
+def stage(name, *states, utilisation=0.0, waiting=0, oldest=0.0, size=8, pace=0.05):
+    workers = [
+        Worker(f"{name}.{i}", 0, i, "host", "cpu", "loading" if state == "loading" else "ready", batch_size=size)
+        for i, state in enumerate(states)
+    ]
+    busy = {worker.name for worker, state in zip(workers, states, strict=True) if state == "busy"}
+    tally = StageTally(name, recent_busy=utilisation, recent_up=1.0, pace=pace)
+    return StageNow(tally, waiting, len(busy), oldest, workers, busy)
+
+
+QUEUE = {"waiting": 500, "oldest": 30}
+CHAINS = {
+    "at rest": ([stage("a", "idle"), stage("b", "idle")], "idle", None),
+    "light work": ([stage("a", "idle", utilisation=0.3), stage("b", "idle")], "clear", None),
+    "a wait for the batch in front": ([stage("a", "busy", waiting=3, oldest=0.2)], "clear", None),
+    "a batch that is being filled": ([stage("a", "idle", waiting=3, oldest=4)], "clear", None),
+    "the busiest": ([stage("a", "busy", utilisation=0.95), stage("b", "busy", utilisation=0.85)], "full", "a"),
+    "a long first call": ([stage("a", "busy", **QUEUE), stage("b", "idle")], "queueing", "a"),
+    "two queues": ([stage("a", "busy", **QUEUE), stage("b", "busy", waiting=40, oldest=2)], "queueing", "b"),
+    "paused for the next": ([stage("a", "idle", **QUEUE), stage("b", "busy", utilisation=0.9)], "full", "b"),
+    "one of two loading": ([stage("a", "busy", "loading", **QUEUE)], "queueing", "a"),
+    "loading": ([stage("a", "busy", **QUEUE), stage("b", "loading")], "loading", "b"),
+    "no worker": ([stage("a", "loading"), stage("b"), stage("c")], "unstaffed", "b"),
+}
+
+
+@pytest.mark.parametrize("chain", CHAINS)
+def test_the_stage_that_is_named(chain):
+    stages, kind, name = CHAINS[chain]
+    finding = find_bottleneck(stages, {})
+    assert (finding.kind, finding.stage) == (kind, name)
+    assert finding.summary.startswith(f"{name} ") if name else not finding.remedies
+
+
+@pytest.mark.parametrize(
+    ("config", "changes"),
+    [
+        (StageConfig(workers=3), [{"workers": 4}]),
+        (StageConfig(batch_size=8), [{"batch_size": "auto"}, {"workers": 2}]),
+        (StageConfig(max_batch_size=8), [{"max_batch_size": 16}, {"workers": 2}]),
+        (StageConfig(batch_size=16), [{"workers": 2}]),  # Memory has held it to 8.
+    ],
+)
+def test_only_a_setting_that_binds_is_offered(config, changes):
+    remedies = find_bottleneck([stage("a", "busy", **QUEUE)], {"a": config}).remedies
+    assert [yaml.safe_load(remedy.setting) for remedy in remedies] == [{"a": change} for change in changes]
+
+
+def test_a_larger_batch_is_not_offered_without_inputs_to_fill_it():
+    finding = find_bottleneck([stage("a", "busy", waiting=2, oldest=5)], {"a": StageConfig(batch_size=8)})
+    assert [remedy.setting for remedy in finding.remedies] == ["a: {workers: 2}"]
+
+
+@pytest.mark.parametrize("now", [stage("a"), stage("a", "busy", **QUEUE)])
+def test_a_stage_whose_workers_start_elsewhere_gets_a_command(now):
+    [remedy] = find_bottleneck([now], {"a": StageConfig(workers=0)}).remedies
+    assert (remedy.setting, remedy.command) == (None, "pipeline worker --stage a")
+
+
+def test_tiny_calls_are_joined_only_where_there_is_a_neighbour():
+    tiny = stage("a", "busy", pace=1e-5, **QUEUE)
+    assert "Join" in find_bottleneck([tiny, stage("b", "idle")], {}).remedies[0].text
+    assert "Join" not in find_bottleneck([tiny], {}).remedies[0].text

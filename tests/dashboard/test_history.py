@@ -1,0 +1,79 @@
+import copy
+
+import pytest
+
+from pipeline.core.records import Worker
+from pipeline.core.states import State
+from pipeline.core.tally import SECONDS, Snapshot, StageNow, StageTally, Tally
+from pipeline.http.dashboard.history import History, StagePoint
+
+WORKER = Worker("w", 0, 1, "host", "cpu", "ready")
+
+
+class Pipeline:
+    def __init__(self):
+        self.history, self.tally, self.now = History(), Tally([StageTally("a")]), 1000.0
+        self.look(0)
+
+    def work(self, inputs, seconds, state=State.SUCCEEDED):
+        """One batch, in which each input is a job."""
+        self.tally.stages[0].add_batch([0.0] * inputs, seconds)
+        self.tally.jobs[state] += inputs
+        self.tally.job_seconds.add(SECONDS, [seconds] * inputs)
+
+    def look(self, seconds=2.0, waiting=0, in_call=False, workers=(WORKER,)):
+        self.now += seconds
+        self.tally.stages[0].up_seconds += 0 if in_call else abs(seconds)
+        tally = copy.deepcopy(self.tally)
+        stage = StageNow(tally.stages[0], waiting, 0, 0.0, workers, {"w"} if in_call else set())
+        self.history.add(self.now, Snapshot(tally, [stage]))
+        return next(iter(self.history.after(self.now - 1)), None)
+
+
+@pytest.fixture
+def pipeline():
+    return Pipeline()
+
+
+def test_a_point_has_the_rates_since_the_start(pipeline):
+    pipeline.work(9, 0.2)
+    pipeline.work(1, 0.8, State.FAILED)
+    point = pipeline.look(waiting=7)
+    assert (point.rate, point.failing) == (5, 0.5)
+    assert point.stages == {"a": StagePoint(waiting=7, rate=5, batch=5, busy=0.5)}
+    assert (point.median, point.p95) == (pytest.approx(0.1 + 0.15 * 5 / 9, abs=1e-4), 0.75)
+
+
+def test_work_counts_for_ten_seconds(pipeline):
+    pipeline.work(20, 1.0)
+    points = [pipeline.look() for _ in range(6)]
+    assert [point.rate for point in points] == [10, 5, 3.333, 2.5, 2, 0]
+    assert (points[-1].median, points[-1].stages["a"]) == (None, StagePoint(0, 0, None, 0))
+
+
+def test_a_call_longer_than_the_window_is_busy_and_a_stage_without_workers_is_neither(pipeline):
+    assert [pipeline.look(in_call=True).stages["a"].busy for _ in range(8)] == [1] * 8
+    assert pipeline.look(workers=()).stages["a"].busy is None
+
+
+def test_work_done_during_an_outage_is_spread_over_it(pipeline):
+    pipeline.look()
+    pipeline.work(120, 4000)
+    point = pipeline.look(60)
+    assert (point.rate, point.p95, point.stages["a"].busy) == (2, 3600, 1)
+
+
+@pytest.mark.parametrize("name", ["a", "b"])
+def test_counters_that_start_again_give_no_negative_rate(pipeline, name):
+    pipeline.work(50, 1.0)
+    pipeline.look(), pipeline.look()
+    pipeline.tally = Tally([StageTally(name)])
+    assert pipeline.look() is None
+    assert pipeline.look().stages == {name: StagePoint(0, 0, None, 0)}
+
+
+def test_fifteen_minutes_are_kept_in_order_even_if_the_clock_is_set_back(pipeline):
+    for seconds in [2] * 500 + [-100] + [2] * 60:
+        pipeline.look(seconds)
+    times = [point.time for point in pipeline.history.after(0)]
+    assert len(times) == 450 and times == sorted(set(times)) and times[-1] == pipeline.now

@@ -1,0 +1,54 @@
+import json
+from pathlib import Path
+
+import pytest
+
+from pipeline.core.jobs import Sample
+from pipeline.http.dashboard import assets, views
+from tests.served import ECHO, until
+
+KEY = {"Authorization": "Bearer a-key-for-the-tests"}
+STATIC = Path(assets.__file__).with_name("static")
+
+
+@pytest.fixture(scope="module")
+def server(serve_for_module):
+    config = {"api_keys": ["a-key-for-the-tests"], "root_path": "/dashboard", "stages": {"default": {"workers": 0}}}
+    return serve_for_module(ECHO, config=config, ready=False)
+
+
+def test_every_file_of_the_page_is_served_without_a_key_and_no_data_is(server):
+    for file in STATIC.iterdir():
+        reply = server.http.get("/" if file.name == "index.html" else f"/_dashboard/{file.name}")
+        assert (reply.status_code, reply.content) == (200, file.read_bytes()), file
+        assert server.http.get(reply.url, headers={"If-None-Match": reply.headers["etag"]}).status_code == 304
+    assert "default-src 'none'" in server.http.get("/").headers["content-security-policy"]
+    for name in ("overview", "failures", "form", "routes.py"):
+        assert server.http.get(f"/_dashboard/{name}").status_code == 401
+
+
+def test_a_stage_left_to_other_workers_is_named_and_its_timeouts_are_failures(server):
+    job = server.http.post("/predict", json={"inputs": [1, 2], "queue_timeout": 0.01}, headers=KEY).json()
+    [failure] = server.http.get("/_dashboard/failures", headers=KEY).json()
+    assert {"id": job["id"], "stage": "predictor_1", "code": "queue_timeout", "failed": 2}.items() <= failure.items()
+    finding = server.http.get("/_dashboard/overview", headers=KEY).json()["finding"]
+    assert (finding["kind"], finding["remedies"][0]["command"]) == ("unstaffed", "pipeline worker --stage predictor_1")
+    server.http.delete(f"/jobs/{job['id']}", headers=KEY)
+    assert server.http.get("/_dashboard/failures", headers=KEY).json() == []
+
+
+def test_the_page_gets_only_the_points_that_it_lacks(server):
+    def overview(after):
+        return server.http.get("/_dashboard/overview", params={"after": after}, headers=KEY)
+
+    first = until(lambda: overview(0).json()["points"])[0]
+    assert first not in overview(int(1000 * first["time"]) + 1).json()["points"]
+    assert "`after` must be a whole number" in overview("soon").json()["detail"]
+
+
+def test_the_example_is_spelt_exactly_and_the_folder_names_one_without_a_name():
+    inputs = [{"id": 2**60 + 1, "scale": 1.0}, "é\n"]
+    form = views.form(Sample("", inputs, {"top": 3}), "folder")
+    assert (form.name, form.texts, form.params) == ("folder", None, '{"top": 3}')
+    assert repr(json.loads(form.inputs)) == repr(inputs)
+    assert views.form(Sample("Words", ["a", "b"]), "folder").texts == ["a", "b"]
