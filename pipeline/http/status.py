@@ -8,6 +8,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
+from pipeline.core.bottleneck import Finding, find_bottleneck
 from pipeline.core.jobs import ENDINGS
 from pipeline.core.records import Worker
 from pipeline.core.tally import StageNow
@@ -44,9 +45,10 @@ class StageReply(Struct):
 
 
 class StagesReply(Struct):
-    """The stages, in order."""
+    """The stages, in order, and what holds them back."""
 
     stages: list[StageReply]
+    bottleneck: Finding
 
 
 class Health(Struct):
@@ -66,7 +68,8 @@ class StatusRoutes:
 
     async def stages(self, request: Request) -> Response:
         snapshot = await self._service.slow_reads.do(lambda jobs: jobs.snapshot())
-        return _json(StagesReply(list(map(_stage_reply, snapshot.stages))))
+        bottleneck = find_bottleneck(snapshot.stages, self._service.config.stages)
+        return _json(StagesReply(list(map(_stage_reply, snapshot.stages)), bottleneck))
 
     async def live(self, request: Request) -> Response:
         return _json(Health("ok"))

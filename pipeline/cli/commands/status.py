@@ -6,6 +6,7 @@ import click
 
 from pipeline.cli.asking import NOT_SO, Server, asks_server
 from pipeline.cli.terminal import duration, moment, say, say_indented, say_json, say_table
+from pipeline.core.bottleneck import Finding
 from pipeline.http.notices import NoticeReply, NoticesReply
 from pipeline.http.status import StageReply, StagesReply
 
@@ -16,7 +17,7 @@ _HEADS = ("STAGE", "WORKERS", "WAITING", "OLDEST", "RUNNING", "SUCCEEDED", "FAIL
 @click.command(epilog="Example: pipeline status my-model")
 @asks_server
 def status(server: Server, as_json: bool) -> None:
-    """Show whether the server is ready, how each stage is doing, and the last notices.
+    """Show whether the server is ready, how each stage is doing, the bottleneck, and the last notices.
 
     It exits with 0 if the server is ready, 5 if it is not, and 3 if none answers.
     """
@@ -29,6 +30,7 @@ def status(server: Server, as_json: bool) -> None:
         say("Ready." if reason is None else f"Not ready. {reason}")
         say()
         say_table(_HEADS, map(_row, chain.stages))
+        _show_finding(chain.bottleneck)
         _show_notices(told.notices)
     if reason is not None:
         raise click.exceptions.Exit(NOT_SO)
@@ -46,6 +48,17 @@ def _row(stage: StageReply) -> tuple[object, ...]:
         stage.batch_size,
         f"{stage.utilisation:.0%}",
     )
+
+
+def _show_finding(finding: Finding) -> None:
+    say()
+    say(finding.summary)
+    for remedy in finding.remedies:
+        say(f"  - {remedy.text}")
+        if remedy.setting:
+            say(f"    In config.yaml, under `stages:`, set  {remedy.setting}")
+        if remedy.command:
+            say(f"    Run  {remedy.command}")
 
 
 def _show_notices(notices: list[NoticeReply]) -> None:
