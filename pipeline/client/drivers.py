@@ -13,7 +13,7 @@ from pipeline.client.submissions import Submission
 from pipeline.core.errors import PipelineError
 from pipeline.core.settings.access import is_loopback
 
-KEY_VARIABLE = "PIPELINE_KEY"
+KEY_VARIABLE = "PIPELINE_CLIENT_KEY"
 
 _CONNECT_SECONDS = 10.0
 _PIECES = "pipeline.pieces"

@@ -58,6 +58,8 @@ class Refused(PipelineError):
 class Unreachable(PipelineError, ConnectionError):
     """No answer came for as long as the client keeps trying."""
 
+    exit_status = 3
+
 
 class Timeout(PipelineError, TimeoutError):
     """The job had not ended within the `timeout` of the call."""

@@ -3,6 +3,7 @@
 It needs no threads or tasks. The server holds the jobs, so it works on the later ones while we wait for the first.
 """
 
+import contextlib
 import math
 import time
 from collections import deque
@@ -18,7 +19,7 @@ from pipeline.client.window import MOST_BYTES, Window
 from pipeline.core.errors import PipelineError
 
 _LINGER = 0.2
-"""How long inputs from a slow source gather, and how often we then look for outputs."""
+"""How long inputs from a slow source gather, before they go and we look for outputs."""
 _SENDS = 3
 
 
@@ -60,7 +61,7 @@ class Mapper:
         self._error: PipelineError | None = None
         self.is_finished = False
         self._may_be_ready = False
-        self._sealed_at = self._looked_at = time.monotonic()
+        self._taking_since = time.monotonic()
         self.is_due = False
 
     def add(self, value: object) -> None:
@@ -73,7 +74,10 @@ class Mapper:
             self._seal()
         share = self._open
         share.add(item)
-        if self._window.fills_job(len(share.items), share.size) or time.monotonic() - self._sealed_at > _LINGER:
+        if time.monotonic() - self._taking_since > _LINGER:
+            self._may_be_ready = True
+            self._seal()
+        elif self._window.fills_job(len(share.items), share.size):
             self._seal()
 
     def finish(self) -> None:
@@ -85,13 +89,15 @@ class Mapper:
             raise self._error
         while self._unsent and (yield from self._send()):
             pass
-        if self._spent:
-            yield from self._backend.delete(self._spent.popleft(), math.inf)
+        while self._spent:
+            with contextlib.suppress(PipelineError):  # Or else `keep_results` will see to it.
+                yield from self._backend.delete(self._spent.popleft(), ONCE)
         outputs = []
-        if self._sent and (self._must_wait() or self._may_be_ready or time.monotonic() - self._looked_at > _LINGER):
+        if self._sent and (self._must_wait() or self._may_be_ready):
             outputs = yield from self._collect(LONGEST_WAIT if self._must_wait() else 0)
-        self._sealed_at = time.monotonic()
-        self.is_due = bool(self._error or self._must_wait() or self._may_be_ready)
+        self._taking_since = time.monotonic()
+        # One more step follows any outputs, so that the time our caller spends on them does not count as the source's.
+        self.is_due = bool(outputs or self._error or self._must_wait())
         return outputs
 
     def close(self) -> Plan[None]:
@@ -156,7 +162,6 @@ class Mapper:
         self._may_be_ready = False
         if share.id:
             answer = yield from self._look(share, wait)
-            self._looked_at = time.monotonic()
             if not answer.job.has_ended:
                 return []
             self._window.learn(answer, share.ahead)

@@ -110,7 +110,7 @@ class Caller:
 class Client(Caller):
     """Calls the pipeline that is served at `url`, which may have a path.
 
-    `api_key` is PIPELINE_KEY by default. A call gives up after `retry_for` seconds in which the server is away
+    `api_key` is PIPELINE_CLIENT_KEY by default. A call gives up after `retry_for` seconds in which the server is away
     or busy. `http` is for certificates, proxies and the like, and stays yours to close.
     """
 

@@ -6,6 +6,7 @@ import itertools
 import math
 import pickle
 import secrets
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -222,6 +223,22 @@ def test_map_takes_only_so_many_ahead(caller):
     assert 500 < next(taken) <= 500 + 125
 
 
+def test_map_gives_outputs_while_a_slow_source_is_still_coming(caller, monkeypatch):
+    monkeypatch.setattr("pipeline.client.mapping._LINGER", 0)
+    outputs = []
+
+    def trickle():
+        for number in itertools.takewhile(lambda _: not outputs, range(31)):
+            time.sleep(0.01 * 1.25**number)
+            yield number
+        assert outputs, "nothing came before the window was full"
+
+    for output in caller.map(trickle()):
+        outputs.append(output)
+
+    assert outputs == list(range(len(outputs)))
+
+
 def test_leaving_a_map_or_a_stream_takes_its_work_back(server, gate):
     def open_jobs():
         jobs = server.http.get("/jobs", headers={"Authorization": f"Bearer {CONFIG['api_keys'][0]}"}).json()["jobs"]
@@ -251,6 +268,6 @@ def test_threads_can_share_one(caller):
 def test_a_wrong_key_is_refused_at_once(server, monkeypatch):
     with Client(server.url) as client, pytest.raises(Refused, match="401"):
         client.predict(["a"])
-    monkeypatch.setenv("PIPELINE_KEY", CONFIG["api_keys"][0])
+    monkeypatch.setenv("PIPELINE_CLIENT_KEY", CONFIG["api_keys"][0])
     with Client(server.url.removeprefix("http://") + "/predict/") as client:
         assert client.predict(["a"]) == ["a"]

@@ -23,7 +23,7 @@ def settled(batch, seconds, output_bytes=10):
 
 @pytest.mark.parametrize(
     ("batch", "seconds", "least", "most"),
-    [(256, 0.002, MOST_AHEAD, MOST_AHEAD), (32, 0.1, 300, 1000), (256, 60, 512, 1024), (1, 30, 32, 32)],
+    [(256, 0.002, MOST_AHEAD, MOST_AHEAD), (32, 0.1, 600, 2000), (256, 60, 512, 1024), (1, 30, 32, 32)],
 )
 def test_it_holds_several_batches_but_not_hours_of_work(batch, seconds, least, most):
     assert least <= settled(batch, seconds).inputs <= most

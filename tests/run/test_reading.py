@@ -103,6 +103,8 @@ def test_other_formats_give_the_same_values(read, name, content):
         ("a.jsonl", '[1, 2]\nnull\n"a"\n', {}, [[1, 2], None, "a"]),
         ("a.jsonl", '{"tokens": [1, 2]}\n', {}, [{"tokens": [1, 2]}]),
         ("a.json", "[[1, 2], null, 12345678901234567890123]", {}, [[1, 2], None, 12345678901234567890123]),
+        ("a.tsv", 'a\tb\n1\t"x\n2\ty"\n', {"columns": ("b",), "quotes": False}, ['"x', 'y"']),
+        ("a.tsv", 'a\tb\n1\t"x\n2\ty"\n', {"columns": ("b",), "quotes": True}, ["x\n2\ty"]),
         ("a.csv", "id,text\n", {"columns": ("text",)}, []),
         ("a.csv", "", {"columns": ("text",)}, []),
         ("a.json", "", {}, []),
@@ -145,6 +147,7 @@ def test_a_bad_row_costs_only_itself(read):
         ("a.csv", "It was a fine film.\nIt was not.\n", [], "line 1 .* sentences.*--no-header"),
         ("a.csv", "text\na, b\nc, d\n", [], "could be line 1, 'text', or line 2.*--header-line"),
         ("a.csv", "id,,text\n1,x,a\nb,y,b\n", [], "--header-line"),
+        ("a.tsv", 'a\tb\n1\t"x\n2\ty"\n', [], "lines 2 to 3 .* give --quotes or --no-quotes"),
         ("a.csv", "a,a\nx,y\n", [], "more than one column named 'a'.*--column"),
         ("a.csv", "Text,text \nx,y\n", ["TEXT"], "columns 1 and 2 .* give --column the number"),
         ("a.csv", TABLE, ["reveiw text"], "no column 'reveiw text'.* Did you mean 'Review Text'"),
@@ -187,7 +190,7 @@ def test_any_table_that_a_program_writes_is_read_right_by_its_column(read, seed)
         title = chance.choice([[], [["A title"]], [["A title, with a comma"], []]])
         csv.writer(text := io.StringIO(), delimiter=delimiter, quoting=quoting).writerows([*title, names, *rows])
 
-        cells = read("a.csv", text.getvalue().encode(chance.choice(["utf-8", "utf-16"])), "text")
+        cells = read("a.csv", text.getvalue().encode(chance.choice(["utf-8", "utf-16"])), "text", quotes=True)
 
         assert cells == [row[at] for row in rows if "".join(row).strip()], text.getvalue()
 

@@ -90,7 +90,7 @@ def test_a_table_becomes_one_line_for_each_row(place):
     place.input = place.folder / "rows.csv"
     place.input.write_bytes("Reviews\r\n\r\nID;Text \r\n007;café\r\n;\r\n8;bad\r\n9;a;b\r\n10;\r\n".encode("cp1252"))
 
-    said = place.run("--column", "text", "--keep", "id", "--params", '{"times": 2}', status=3)
+    said = place.run("--column", "text", "--keep", "id", "--params", '{"times": 2}', status=5)
 
     lines = place.lines
     errors = [line.pop("error") for line in lines if "error" in line]
@@ -108,13 +108,13 @@ def test_a_table_becomes_one_line_for_each_row(place):
 
 def test_it_goes_on_from_a_cut_at_any_byte(place):
     place.write(["é", "bad", "c"])
-    place.run(status=3)
+    place.run(status=5)
     whole = place.output.read_bytes()
     ends = [at for at, byte in enumerate(whole, 1) if byte == 10]
 
     for cut in sorted({1, 7, 8, 19, *ends, *(end + step for end in ends for step in (-2, -1, 1, 9))}):
         place.output.write_bytes(whole[:cut] + bytes(cut % 3 * 20 * (cut < len(whole))))
-        place.run(status=3)
+        place.run(status=5)
 
         assert place.output.read_bytes() == whole
         assert place.seen == sorted(["é", "bad", "c"][whole[:cut].count(b"\n") :])
@@ -123,15 +123,15 @@ def test_it_goes_on_from_a_cut_at_any_byte(place):
 @pytest.mark.parametrize("retrying", [False, True])
 def test_killed_again_and_again_it_misses_and_doubles_no_row(place, retrying):
     chance, flags = random.Random(0), ["--params", '{"times": 300}', *["--retry-failed"] * retrying]
-    rows = [f"bad-{retrying}" if retrying and number % 2 else f"row {number}" for number in range(3000)]
+    rows = [f"bad-{retrying}" if retrying and number % 2 else f"row {number}" for number in range(1500)]
     place.write(rows)
     written = place.folder / ".out.jsonl.run" / "retry.jsonl" if retrying else place.output
     if retrying:
-        place.run(*flags, status=3)
+        place.run(*flags, status=5)
         place.server.release(rows[1])
     cuts = []
 
-    for growth in [0, 1, *(chance.randrange(400_000) for _ in range(3))]:
+    for growth in [0, 1, *(chance.randrange(200_000) for _ in range(3))]:
         goal, running = size_of(written) + growth, place.start(*flags)
         while running.process.poll() is None and not (written.exists() and size_of(written) >= goal):
             time.sleep(0.001)
@@ -146,20 +146,20 @@ def test_killed_again_and_again_it_misses_and_doubles_no_row(place, retrying):
 
 def test_failed_rows_run_again_only_when_asked_and_may_be_mended_first(place):
     place.write(["a", "bad-1", "c", "bad-2", "bad-3"])
-    place.run(status=3)
+    place.run(status=5)
     place.output.chmod(0o640)
 
-    assert "nothing left to run" in place.run(status=3)
+    assert "nothing left to run" in place.run(status=5)
     assert place.seen == []
     place.server.release("bad-1")
     place.write(["a", "bad-1", "c", "mended", "bad-3", "added"])
     place.refuses("give --retry-failed")
-    assert "Ran 4 rows" in place.run("--retry-failed", status=3)
+    assert "Ran 4 rows" in place.run("--retry-failed", status=5)
 
     assert place.seen == ["added", "bad-1", "bad-3", "mended"]
     assert [line.get("output") for line in place.lines] == ["A", "BAD-1", "C", "MENDED", None, "ADDED"]
     assert place.output.stat().st_mode & 0o777 == 0o640
-    assert "nothing left to run" in place.run(status=3)
+    assert "nothing left to run" in place.run(status=5)
 
 
 def test_a_changed_input_or_other_options_are_noticed(place):

@@ -13,6 +13,7 @@ from pipeline.cli.batch.text import Text, printable
 
 _BLOCK = 1 << 16
 _SAMPLE = 1000
+_HEADROOM = 100
 _SPACE = re.compile(r"(?:[\s\ufeff\x1a]+|(?://|#|```).*\n|```\Z)*+")
 _COMMENTS = ("//", "#", "```")
 _NEAR_THE_END = 16
@@ -209,11 +210,20 @@ def _picked(row: Row, line: int, columns: tuple[str, ...], keep: tuple[str, ...]
 
 def _checked(text: Text, value: Any, source: str, line: int) -> Row:
     try:
-        msgspec.json.encode(value)
+        msgspec.json.encode(_buried(value) if source.count("[") + source.count("{") > _HEADROOM else value)
+    except RecursionError:
+        return Row(printable(source), f"line {line} is nested too deeply")
     except UnicodeEncodeError:
         problem = f"line {line} has a lone surrogate, which is half of a character"
         return text.fault_in(source, line) or Row(printable(source), problem)
     return Row(value)
+
+
+def _buried(value: Any) -> Any:
+    """It will be written and read again from deeper in the stack."""
+    for _ in range(_HEADROOM):
+        value = [value]
+    return value
 
 
 def _is_json(line: str) -> bool:

@@ -31,7 +31,8 @@ class Layout(Struct, frozen=True):
 class _Reading:
     """The first records under one delimiter."""
 
-    def __init__(self, text: Text, delimiter: str, after: int) -> None:
+    def __init__(self, text: Text, delimiter: str, after: int, quotes: bool) -> None:
+        self._quotes = quotes
         self.delimiter = delimiter
         self.spaced = False
         self.records = self._read(text, after)
@@ -43,7 +44,7 @@ class _Reading:
         self.width = max(widths, key=lambda width: (widths[width], width), default=0)
 
     def _read(self, text: Text, after: int) -> list[Record]:
-        found = records(text.lines(), self.delimiter, spaced=self.spaced)
+        found = records(text.lines(), self.delimiter, spaced=self.spaced, quotes=self._quotes)
         return list(islice((record for record in found if record.line > after and record.filled), _SAMPLE))
 
     def regularity(self, start: int) -> float:
@@ -62,7 +63,8 @@ def find_layout(text: Text, choices: Choices, likely: str) -> Layout:
     hint = re.fullmatch(r'"?sep=(.)"?\s*', next(text.lines(), ""))
     named = choices.delimiter or (hint[1] if hint else None)
     after = max(bool(hint), (choices.header_line or 1) - 1)
-    readings = [_Reading(text, delimiter, after) for delimiter in ([named] if named else DELIMITERS)]
+    quotes = choices.quotes is not False
+    readings = [_Reading(text, delimiter, after, quotes) for delimiter in ([named] if named else DELIMITERS)]
     if not all(reading.records for reading in readings):
         if choices.header_line:
             raise BadFile(f"{text.path} has nothing from line {choices.header_line} on; check --header-line.")
@@ -77,7 +79,7 @@ def find_layout(text: Text, choices: Choices, likely: str) -> Layout:
     reading, start = _best(text, candidates, likely)
     header = reading.records[start]
     if (width := len(header.cells)) == 1 and not named:
-        reading = _Reading(text, NO_DELIMITER, after)
+        reading = _Reading(text, NO_DELIMITER, after, quotes)
     if choices.header_line is None and is_guess:
         if width == 1:
             header = _lone_header(text, reading)

@@ -24,10 +24,10 @@ class Record(Struct, gc=False):
         return sum(1 for cell in self.cells if cell.strip())
 
 
-def records(lines: Iterable[str], delimiter: str, *, spaced: bool = False) -> Iterator[Record]:
+def records(lines: Iterable[str], delimiter: str, *, spaced: bool = False, quotes: bool = True) -> Iterator[Record]:
     """A stray quote costs its own line only: the lines that it swallowed are read again."""
     csv.field_size_limit(_LONGEST_CELL)
-    source, number = iter(lines), 1
+    source, number, quote = iter(lines), 1, '"' if quotes else None
     again: deque[str] = deque()
     taken: list[str] = []
 
@@ -38,7 +38,7 @@ def records(lines: Iterable[str], delimiter: str, *, spaced: bool = False) -> It
 
     while True:
         try:
-            for cells in csv.reader(feed(), delimiter=delimiter, skipinitialspace=spaced, strict=True):
+            for cells in csv.reader(feed(), delimiter=delimiter, skipinitialspace=spaced, quotechar=quote, strict=True):
                 yield Record(number, cells, "".join(taken))
                 number += len(taken)
                 taken.clear()

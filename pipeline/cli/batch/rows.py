@@ -30,6 +30,7 @@ class Choices(Struct, frozen=True):
     """0 for a table that has none."""
     columns: tuple[str, ...] = ()
     keep: tuple[str, ...] = ()
+    quotes: bool | None = None
     glob: str | None = None
 
 

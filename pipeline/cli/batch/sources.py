@@ -65,10 +65,10 @@ def _reader_of(path: Path, choices: Choices) -> Reader:
     if format in ("csv", "tsv"):
         return Table(text, choices, "\t" if format == "tsv" else ",")
     if format in ("json", "jsonl"):
-        _refuse(choices, ["delimiter", "header_line"], f"{path} is read as JSON")
+        _refuse(choices, ["delimiter", "header_line", "quotes"], f"{path} is read as JSON")
         return Documents(text, choices, named_as_lines=format == "jsonl")
     if format == "lines":
-        _refuse(choices, ["columns", "keep", "delimiter", "header_line"], f"{path} is read as plain lines")
+        _refuse(choices, ["columns", "keep", "delimiter", "header_line", "quotes"], f"{path} is read as plain lines")
         return PlainLines(text)
     raise BadFile(f"the name of {path} does not say what is in it; give --format, one of {', '.join(FORMATS)}.")
 

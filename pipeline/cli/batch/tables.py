@@ -14,6 +14,7 @@ from pipeline.cli.batch.text import Text, printable
 class Table:
     def __init__(self, text: Text, choices: Choices, likely: str) -> None:
         self._text = text
+        self._quotes = choices.quotes
         self._layout = layout = find_layout(text, choices, likely)
         self._names = [printable(cell).strip() for cell in layout.header.cells] if layout.header else []
         self._keep = {name: self._position(name, "--keep") for name in choices.keep if layout.width}
@@ -26,18 +27,33 @@ class Table:
 
     def rows(self) -> Iterator[Row]:
         layout = self._layout
-        for record in records(self._text.lines(), layout.delimiter, spaced=layout.spaced):
+        for record in self._records():
             cells = record.cells
             if record.line < layout.first_line or not "".join(cells).strip():
                 continue
             if layout.header and layout.width > 1 and cells == layout.header.cells:
                 continue  # Exports that were joined, or cut into pages, have it again.
+            if layout.delimiter == "\t" and self._quotes is None:
+                self._doubt_quotes(record)
             fault = self._text.fault_in(record.text, record.line)
             if fault or ((record.is_broken or len(cells) != layout.width) and (fault := self._fit(record))):
                 yield fault
             else:
                 keep = {name: cells[at] for name, at in self._keep.items()} if self._keep else None
                 yield Row(self._pick(cells), keep=keep)
+
+    def _records(self) -> Iterator[Record]:
+        layout = self._layout
+        return records(self._text.lines(), layout.delimiter, spaced=layout.spaced, quotes=self._quotes is not False)
+
+    def _doubt_quotes(self, record: Record) -> None:
+        """Many programs write TSV with no quoting, and two stray quotes would join the rows between them."""
+        lines = record.text.removesuffix("\n").split("\n")
+        if len(lines) > 1 and all(1 < line.count("\t") + 1 == self._layout.width for line in lines):
+            raise BadFile(
+                f"lines {record.line} to {record.line + len(lines) - 1} of {self._text.path} could be one row with a "
+                "quoted cell, or a row each with quotes in its text; give --quotes or --no-quotes."
+            )
 
     def _fit(self, record: Record) -> Row | None:
         """Some programs leave out a row's last empty cells, and some add a few."""
@@ -70,7 +86,7 @@ class Table:
     def _all_columns(self) -> dict[str, int]:
         """One with no name goes by its number, unless it is only a spreadsheet's margin."""
         nameless, used = {at for at, name in enumerate(self._names) if not name}, set()
-        for record in records(self._text.lines(), self._layout.delimiter) if nameless else ():
+        for record in self._records() if nameless else ():
             if record.line >= self._layout.first_line:
                 used |= {at for at in nameless if "".join(record.cells[at : at + 1]).strip()}
         names = [(name or str(at + 1), at) for at, name in enumerate(self._names) if name or at in used]

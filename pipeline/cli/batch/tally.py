@@ -8,6 +8,8 @@ from typing import Any, TypeVar
 
 from tqdm import tqdm
 
+from pipeline.cli.terminal import harmless
+
 T = TypeVar("T")
 
 _KINDS_SHOWN = 5
@@ -50,7 +52,7 @@ class Tally:
             self.failed += 1
             self._kinds[kind] += 1
             if kind not in self._firsts:
-                self._firsts[kind] = f"row {number}: {error['message'].partition(chr(10))[0][:200]}"
+                self._firsts[kind] = f"row {number}: {harmless(error['message'].partition(chr(10))[0][:200])}"
             if self._bar is not None:
                 self._bar.set_postfix_str(f"{self.failed:,} failed", refresh=False)
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import click
 
+from pipeline.cli.asking import NOT_SO
 from pipeline.cli.batch.output import Output
 from pipeline.cli.batch.rows import Choices
 from pipeline.cli.batch.sources import FORMATS, Input
@@ -18,7 +19,6 @@ from pipeline.client.submissions import MapOptions
 from pipeline.client.synchronous import Caller, Client
 from pipeline.core.errors import PipelineError
 
-SOME_FAILED = 3
 INTERRUPTED = 130
 
 _A_WEEK = 7 * 24 * 3600.0
@@ -60,6 +60,7 @@ def _params(context: click.Context, parameter: click.Parameter, given: str | Non
 @click.option("--delimiter", metavar="CHAR", callback=_delimiter, help="What parts a table's cells, or `tab`.")
 @click.option("--header-line", metavar="N", type=click.IntRange(1), help="The line with a table's column names.")
 @click.option("--no-header", is_flag=True, help="The table has none; its columns go by number.")
+@click.option("--quotes/--no-quotes", default=None, help="Whether quotes enclose a table's cells, or are just text.")
 @click.option("--glob", metavar="PATTERN", help="Take only these files of a folder, such as '*.jpg'.")
 @click.option("--quiet", "-q", is_flag=True, help="Show only the summary.")
 def run(
@@ -79,8 +80,8 @@ def run(
 ) -> None:
     """Run every row of a file through the predictors in FOLDER, and write one line of JSON for each, in order.
 
-    However it is stopped, the same command goes on from there. It exits with 0 if every row has an output, 3 if some
-    have an error, 2 if the flags or the files do not allow a run, and 1 if it could not finish.
+    However it is stopped, the same command goes on from there. It exits with 0 if every row has an output, 5 if some
+    have an error, 2 if the flags or the files do not allow a run, 3 if no server answers, and otherwise 1.
     """
     if folder and url:
         raise click.UsageError("Give FOLDER or --url, not both.")
@@ -121,7 +122,7 @@ def run(
         signal.signal(signal.SIGTERM, before)
     click.echo(work.tally.summary(output.name))
     if work.tally.failed:
-        raise SystemExit(SOME_FAILED)
+        raise SystemExit(NOT_SO)
 
 
 def _try_out(url: str, api_key: str | None, seconds: float) -> None:

@@ -47,8 +47,8 @@ class Stages:
             durability="process",
             worker_socket=None,
             drain=_DRAIN,
+            log_format="text",
             keep_results=max(served.keep_results, Config().keep_results),
-            stages={name: replace(stage, workers=max(1, stage.workers)) for name, stage in served.stages.items()},
         )
         self._lines: deque[str] = deque(maxlen=_LINES_KEPT)
         self._reason = ""
