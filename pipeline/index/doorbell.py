@@ -43,6 +43,8 @@ class Doorbell:
 
     def wait(self, seconds: float) -> bytes:
         """Of several who wait, a ring releases the one who answers first."""
+        if seconds <= 0:  # A gateway's descriptors can be higher than `select` takes, and `poll` has no short waits.
+            return self.answer()
         until = time.monotonic() + seconds
         while select.select([self.descriptor], [], [], max(0.0, until - time.monotonic()))[0]:
             if heard := self.answer():

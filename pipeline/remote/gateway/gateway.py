@@ -88,7 +88,9 @@ class Gateway:
         if not hello.sources:  # It only asks for the settings.
             line.send(frames_of(welcome))
             return
-        worker = Worker(f"{self._brief.name}.{hello.name}", stage, 0, "", hello.hardware, seat=self._brief.seat)
+        worker = Worker(
+            f"{self._brief.name}.{hello.name}".lstrip("."), stage, 0, "", hello.hardware, seat=self._brief.seat
+        )
         with contextlib.closing(self._open_queue()) as queue:
             proxy = Proxy(queue, worker, hello.ahead, partial(self._mirror, settings, stage), line.send)
             session = Session(line, proxy, queue.bell(stage), partial(self._notice, hello.stage))

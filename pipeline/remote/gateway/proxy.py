@@ -55,6 +55,7 @@ class Proxy:
         self._queue.wait(self._worker, 0.0)
         self.claim_at = 0.0
         if not self._ahead:
+            self._is_asking = False
             self._send(frames_of(wire.Ring()))
 
     def supply(self) -> None:
@@ -160,6 +161,7 @@ class Proxy:
             self.claim_at = time.monotonic() + (_SLOW_POLL if turn.wait is None else turn.wait)
             return {} if self._ahead else {"wait": turn.wait}
         self._out[turn.number], self.claim_at = (turn, None if self._out else time.monotonic()), 0.0
+        self._is_asking &= bool(self._ahead)
         for key in self._depot.named_in(turn):
             self._send(self._depot.frames(key))
         packer = Packer()

@@ -8,6 +8,7 @@ from msgspec import Struct
 from pipeline.core.files import File, base_name
 from pipeline.core.records import Batch, Early, Example, Outcome, Output, Parts, Record, Report
 from pipeline.core.states import Failure, Loss
+from pipeline.core.text import encodable
 from pipeline.core.values import INLINE, Encoded, Pieces, Stored
 from pipeline.remote.protocol import messages as wire
 from pipeline.remote.protocol.frames import Buffer, ProtocolError
@@ -70,7 +71,7 @@ class Packer:
 
     def _outcome(self, outcome: Outcome) -> wire.Outcome:
         if isinstance(outcome, Failure):
-            return wire.Fault(outcome)
+            return wire.Fault(Failure(outcome.code, encodable(outcome.message), encodable(outcome.traceback)))
         if isinstance(outcome, Loss):
             return wire.Lost(outcome)
         return None if outcome is None else self._output(outcome)

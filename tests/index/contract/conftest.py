@@ -5,9 +5,10 @@ import pytest
 from tests.index.postgres.opening import connect as postgres
 from tests.index.rig import Rig
 from tests.index.sqlite.opening import connect as sqlite
+from tests.remote.opening import Remote
 
 
-@pytest.fixture(params=[sqlite, postgres], ids=["sqlite", "postgres"])
+@pytest.fixture(params=[sqlite, postgres, Remote], ids=["sqlite", "postgres", "remote"])
 def connect(request):
     return request.param
 

@@ -1,0 +1,164 @@
+"""An index whose queue operations go the whole way round: through a relay, a WebSocket and a gateway."""
+
+import contextlib
+import threading
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from pipeline.core.backlog import Choice
+from pipeline.core.config import StageConfig
+from pipeline.core.link import GatewayBrief
+from pipeline.core.records import Worker
+from pipeline.index.sqlite.index import SqliteIndex
+from pipeline.remote.dialling import Dialler
+from pipeline.remote.gateway.gateway import Gateway, shared_settings
+from pipeline.remote.protocol.messages import Hello, Welcome
+from pipeline.remote.queue import RemoteQueue
+from pipeline.remote.relay import Relay
+from pipeline.supervisor.premises import listen_locally
+from tests.index.sqlite.opening import connect as connect_directly
+from tests.served import PATIENCE
+
+KEY = "worker-key"
+
+
+class Borrowed:
+    """The test's own chooser, in the place of the one that the gateway would make."""
+
+    offer = None
+
+    def __init__(self, ahead):
+        self.ahead, self.chooser = ahead, None
+
+    window = property(lambda self: self.chooser.window)
+
+    def choose(self, backlog, now):
+        return self.chooser.choose(backlog, now)
+
+    def profile(self):
+        return ""
+
+    def learn(self, batch, report, away):
+        pass
+
+
+class Nothing:
+    window = 1
+
+    def choose(self, backlog, now):
+        return Choice()
+
+
+class Remote:
+    def __init__(self, config, clock, ahead=0):
+        self.direct = connect_directly(config, clock)
+        self.relays, self.queues = {}, {}
+        self._config, self._ahead, self._chooser = config, ahead, Borrowed(ahead)
+        self._clock = clock
+        self._stack = contextlib.ExitStack()
+        self._gateway, self._retired = None, []
+
+    def __getattr__(self, name):
+        return getattr(self.direct, name)
+
+    def register(self, worker):
+        self._queue(worker).register(worker)
+
+    def heartbeat(self, worker):
+        return self._queue(worker).heartbeat(worker)
+
+    def claim(self, worker, chooser):
+        return self._queue(worker).claim(worker, self._lend(chooser))
+
+    def finish(self, worker, batch, report, then=None):
+        return self._queue(worker).finish(worker, batch, self._sent(worker, report), then and self._lend(then))
+
+    def emit(self, worker, batch, chunks, report):
+        return self._queue(worker).emit(worker, batch, chunks, self._sent(worker, report))
+
+    def wait(self, worker, seconds):
+        if not seconds:
+            return self.direct.wait(worker, 0)
+        if worker.name not in self.queues:  # Only a worker that has asked and got nothing is told of a ring.
+            self.register(worker)
+            self.claim(worker, Nothing())
+        return self._queue(worker).wait(worker, seconds)
+
+    def retire(self, name, stage, loss, *, replaced):
+        self.direct.retire(name, stage, loss, replaced=replaced)
+        if queue := self.queues.get(name):
+            self._retired.append(queue)
+            for old in self._retired[:-3]:  # A test may still try the last few.
+                old.close()
+
+    def example(self, stage):
+        with self._visitor() as queue:
+            return queue.example(stage)
+
+    def leave_example(self, stage, example, files=()):
+        with self._visitor() as queue:
+            queue.leave_example(stage, example, self._moved(queue, files))
+
+    def close(self):
+        self._stack.close()
+        self.direct.close()
+
+    def _lend(self, chooser):
+        self._chooser.chooser = chooser
+        return self._chooser
+
+    def _sent(self, worker, report):
+        self._moved(self._queue(worker), [file for files in report.files.values() for file in files])
+        return report
+
+    def _moved(self, queue, files):
+        """The tests make their drafts at the index, and a remote worker makes its own."""
+        for file in files:
+            queue.files.create(file.key)[1].write_bytes(self.direct.files.path(file.key).read_bytes())
+            self.direct.files.discard([file.key])
+        return files
+
+    @contextlib.contextmanager
+    def _visitor(self):
+        worker = Worker("visitor", len(self._config.stages) - 1, 1, "host", "cpu", "ready")
+        self.register(worker)
+        yield self.queues[worker.name]
+
+    def _queue(self, worker):
+        if worker.name not in self.queues:
+            stage = list(self._config.stages)[worker.stage]
+            hello = Hello(worker.name, stage, {"file": "digest"}, "cpu", self._ahead)
+            folder = Path(self._config.state, "remote", worker.name)
+            self.queues[worker.name] = queue = RemoteQueue(self._relay(stage), hello, folder, lambda: None)
+            self._stack.callback(queue.close)
+        return self.queues[worker.name]
+
+    def _relay(self, stage):
+        config, path = self._config, Path(self._config.state, f"{stage}-{id(self)}.sock")
+        if stage not in self.relays:
+            dialler = Dialler(f"unix:{self._open_gateway()}", KEY, print)
+            settings = StageConfig(**shared_settings(config.stages[stage]))
+            welcome = Welcome(tuple(config.stages), settings, config.limits.parts)
+            self.relays[stage] = Relay(dialler, welcome, self._stack.enter_context(listen_locally(path)), lambda _: [])
+            self._stack.callback(self.relays[stage].leave)
+        return str(path)
+
+    def _open_gateway(self):
+        path = Path(self._config.state, f"gateway-{id(self)}.sock")
+        if self._gateway is None:
+            listener, is_over = self._stack.enter_context(listen_locally(path)), threading.Event()
+            brief = GatewayBrief(replace(self._config, worker_keys=(KEY,)), self._config.state, "", "", 0)
+            self._gateway = gateway = Gateway(
+                brief, lambda: SqliteIndex(self._config, clock=self._clock), print, lambda *_: self._chooser
+            )
+
+            def accept():
+                while not is_over.is_set():
+                    gateway.accept(listener, 0.01)
+                assert gateway.stop(PATIENCE)
+
+            (thread := threading.Thread(target=accept)).start()
+            self._stack.callback(thread.join)
+            self._stack.callback(is_over.set)
+        return path
