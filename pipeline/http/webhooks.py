@@ -17,6 +17,7 @@ from pipeline.core.link import Link, Notice
 from pipeline.core.text import timestamp
 from pipeline.core.webhooks import RETRY_SECONDS, Webhook
 from pipeline.http import replies
+from pipeline.http.fastdeploy.wire import WEBHOOK_MARK, answer_of
 from pipeline.http.parameters import quoted
 from pipeline.http.problems import Problem
 from pipeline.http.service import Service
@@ -161,6 +162,8 @@ class Sender:
         job = next(iter(self._service.jobs.read([webhook.job])), None)
         if job is None or job.finished_at is None:
             return None
+        if webhook.url.endswith(WEBHOOK_MARK):
+            return await asyncio.to_thread(lambda: msgspec.json.encode(answer_of(job, job.id, config.root_path)))
         opening = msgspec.json.encode({"type": f"job.{job.status}", "timestamp": timestamp(job.finished_at)})
         return opening[:-1] + b"," + (await replies.body_of(job, replies.JSON_TYPE, config.root_path))[1:]
 

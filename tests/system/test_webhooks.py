@@ -75,6 +75,14 @@ def test_the_job_is_posted_signed(server, receive, inputs):
     assert payload == {"type": "job.succeeded", "timestamp": job["finished_at"]} | job
 
 
+def test_a_receiver_from_fastdeploy_gets_what_it_expects(server, receive):
+    receiver = receive()
+    id = server.http.post("/async", json={"data": ["é"], "webhook": f"{receiver.url}?a=1#b"}).json()["unique_id"]
+    [(_, payload)] = receiver.await_calls(1)
+    assert payload == {"success": True, "unique_id": id, "prediction": server.job(id)["outputs"], "reason": None}
+    assert receiver.calls[0][0] == "/hook?a=1"
+
+
 def test_a_retried_job_ends_with_a_new_webhook(server, receive):
     receiver = receive()
     id = server.submit([{"fail": "no"}], webhook=receiver.url)

@@ -14,6 +14,7 @@ from pipeline.http.body.messages import malformed_json, quote, reason
 from pipeline.http.body.submission import Submission, Url
 from pipeline.http.body.uploads import Upload, Uploads
 from pipeline.http.fastdeploy.receiving import Whole
+from pipeline.http.fastdeploy.wire import WEBHOOK_MARK
 from pipeline.http.problems import Problem
 
 _UNDECODABLE = (msgspec.DecodeError, ValueError, TypeError, OverflowError, RecursionError)
@@ -32,6 +33,7 @@ def submission_in(whole: Whole, uploads: Uploads, *, with_webhook: bool) -> Subm
         data = fields["data"]
         if with_webhook and bytes(memoryview(fields.get("webhook", b""))[:3]) not in (b"", b'""', b"\xa0"):
             webhook = _decode(fields["webhook"], whole, Url | None, _NO_URL)
+            webhook = webhook and webhook.partition("#")[0] + WEBHOOK_MARK
         if not whole.msgpack and memoryview(data)[0] == ord("{"):
             return Submission(_files(data, uploads), False, None, None, uploads.size, webhook=webhook)
     inputs = _decode(data, whole, list[Raw], _NOT_A_LIST)
