@@ -76,6 +76,8 @@ def enter(code: Path, script: str) -> None:
     os.chdir(code)
     sys.path.insert(0, str(code))
     sys.argv = [f"{script}.py"]
+    if (code / "pipeline.py").is_file():  # The folder's own. What a worker needs of ours is imported by now.
+        del sys.modules["pipeline"]
 
 
 def import_stage(code: Path, stage: str) -> ModuleType:
@@ -89,6 +91,8 @@ def load_example(code: Path) -> tuple[list[Any], dict[str, Any], str]:
         return [], {}, ""
     module = _import(code, "example")
     example, params = getattr(module, "example", None), getattr(module, "params", None) or {}
+    if isinstance(params, ModuleType):  # `import params` sets none.
+        params = {}
     if not isinstance(example, list | tuple):
         found = "none" if example is None else f"a {type(example).__name__}"
         raise SetupError(f"example.py must set `example` to a list of inputs, but it has {found}.")

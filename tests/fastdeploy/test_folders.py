@@ -110,3 +110,16 @@ def test_our_model_on_the_page_of_peers_answers_as_shown(serve, tmp_path, progra
     reply = json.loads(subprocess.run(command, shell=True, capture_output=True, check=True, timeout=PATIENCE).stdout)
 
     assert reply | json.loads(shown.replace('"id": "...", ', "").replace(", ...", "")) == reply
+
+
+def test_a_recipe_may_have_modules_named_pipeline_and_params(serve, tmp_path):
+    own = {
+        "pipeline.py": "from pathlib import Path\nclass Box:\n    def __init__(self, name): self.path = Path(name)",
+        "params.py": "SAMPLE = 'params.py'",
+        "example.py": "import params\nexample = [params.SAMPLE]",
+        "predictor_1.py": "from pipeline import Box\ndef predictor(paths): return list(map(Box, paths))",
+        "predictor_2.py": "def predictor(boxes): return [box.path.read_text() for box in boxes]",
+    }
+    server = serve(folder=write(tmp_path / "recipe", own))
+
+    assert server.http.post("/sync", json={"data": {"a": "YWJj"}}).json()["prediction"] == {"a": "abc"}
