@@ -83,7 +83,7 @@ class Chunk(Struct, frozen=True, gc=False):
 
 
 class Example(Struct, frozen=True):
-    values: Sequence[Encoded] = ()
+    values: Sequence[Encoded] = []
     params: bytes = b""
     code: str = ""
     """The digest of the code that made it."""

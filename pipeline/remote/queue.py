@@ -88,6 +88,8 @@ class RemoteQueue:
     def wait(self, worker: Worker, seconds: float) -> Batch | None:
         until = time.monotonic() + seconds
         with self._using(LeaseLost):
+            if not self._hello.ahead:
+                self._request(wire.Listen())
             while not (self._inbox or self._has_rung) and (left := until - time.monotonic()) > 0:
                 self._read(left)
         self._has_rung = False

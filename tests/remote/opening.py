@@ -43,13 +43,6 @@ class Borrowed:
         pass
 
 
-class Nothing:
-    window = 1
-
-    def choose(self, backlog, now):
-        return Choice()
-
-
 class Remote:
     def __init__(self, config, clock, ahead=0):
         self.direct = connect_directly(config, clock)
@@ -80,9 +73,8 @@ class Remote:
     def wait(self, worker, seconds):
         if not seconds:
             return self.direct.wait(worker, 0)
-        if worker.name not in self.queues:  # Only a worker that has asked and got nothing is told of a ring.
+        if worker.name not in self.queues:
             self.register(worker)
-            self.claim(worker, Nothing())
         return self._queue(worker).wait(worker, seconds)
 
     def retire(self, name, stage, loss, *, replaced):

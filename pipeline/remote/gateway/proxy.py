@@ -38,7 +38,9 @@ class Proxy:
         self._depot = Depot(queue.files)
         self._out: dict[int, tuple[Batch, float | None]] = {}
         """The batches that the worker has, in order, with when each was sent if it then had no other."""
-        self._is_registered = self._is_asking = self._is_dismissed = False
+        self._is_registered = self._is_dismissed = False
+        self._is_waiting = False
+        """For a batch, or with no `ahead` for a ring."""
         self._beat_at = 0.0
 
     @property
@@ -47,7 +49,11 @@ class Proxy:
 
     @property
     def wants_work(self) -> bool:
-        if not self._is_asking or self.is_stopping or self._is_dismissed:
+        return self._is_waiting and self._has_room
+
+    @property
+    def _has_room(self) -> bool:
+        if self.is_stopping or self._is_dismissed:
             return False
         return not self._ahead or len(self._out) <= min(self._ahead, self._mirror.ahead)
 
@@ -55,7 +61,7 @@ class Proxy:
         self._queue.wait(self._worker, 0.0)
         self.claim_at = 0.0
         if not self._ahead:
-            self._is_asking = False
+            self._is_waiting = False
             self._send(frames_of(wire.Ring()))
 
     def supply(self) -> None:
@@ -66,7 +72,8 @@ class Proxy:
         """After DiskFull, or Unavailable for a Finish, call it again."""
         if isinstance(message, wire.Pong):
             self._worker = replace(self._worker, load=round(message.load, 2), memory=message.memory)
-            if self._is_registered and time.monotonic() >= self._beat_at:
+            is_busy = self._out or (self._is_registered and self._worker.state == "loading")
+            if is_busy and time.monotonic() >= self._beat_at:  # Otherwise it sends heartbeats of its own.
                 self._beat()
         elif isinstance(message, wire.Piece):
             self._depot.take(message)
@@ -99,12 +106,14 @@ class Proxy:
                 return self._emit(message, unpacker)
             case wire.Ask():
                 self._mirror = self._mirror if message.profile is None else self._mirror_for(message.profile)
-                self._is_asking = True
-                return self._pass_on(queue.claim(self._worker, self._mirror)) if self.wants_work else {}
+                self._is_waiting = bool(self._ahead)
+                return self._pass_on(queue.claim(self._worker, self._mirror)) if self._has_room else {}
+            case wire.Listen():
+                self._is_waiting = True
             case wire.Register():
                 self._adopt(message.worker)
                 queue.register(self._worker)
-                self._out, self._is_registered, self._is_asking = {}, True, False
+                self._out, self._is_registered, self._is_waiting = {}, True, False
             case wire.Heartbeat():
                 self._adopt(message.worker)
                 self._beat()
@@ -121,23 +130,26 @@ class Proxy:
         return {}
 
     def _finish(self, message: wire.Finish, unpacker: Unpacker) -> dict[str, Any]:
-        self._is_asking = message.asks
+        self._is_waiting = message.asks and bool(self._ahead)
         if message.number not in self._out:
             self._beat()  # It must still learn if its lease has ended.
             return {}
         batch, sent_at = self._out[message.number]
         report = self._report(message.account, batch, unpacker)
-        # A batch that is claimed in this commit must not be as large as one that has just run out of memory.
-        goes_on = self._is_asking and not (self.is_stopping or self._is_dismissed or (self._ahead and report.too_many))
-        has_room = not self._ahead or len(self._out) - 1 <= min(self._ahead, self._mirror.ahead)
-        turn = self._queue.finish(self._worker, batch, report, self._mirror if goes_on and has_room else None)
-        del self._out[message.number]
+        out, self._out = self._out, {number: sent for number, sent in self._out.items() if number != message.number}
+        # A batch that is claimed in this commit could be as large as one that has just run out of memory.
+        claims = message.asks and self._has_room and not report.too_many
+        try:
+            turn = self._queue.finish(self._worker, batch, report, self._mirror if claims else None)
+        except BaseException:
+            self._out = out
+            raise
         self._depot.clear()
         self._mirror.learn(batch, report, None if sent_at is None else time.monotonic() - sent_at)
-        if goes_on and has_room:
+        if claims:
             return self._pass_on(turn)
         self.claim_at = 0.0
-        return {"records": list(turn.committed) if isinstance(turn, Idle) else []}
+        return {"records": list(turn.committed) if isinstance(turn, Idle) else [], "wait": None if self._ahead else 0.0}
 
     def _emit(self, message: wire.Emit, unpacker: Unpacker) -> dict[str, Any]:
         if message.number not in self._out:
@@ -161,7 +173,6 @@ class Proxy:
             self.claim_at = time.monotonic() + (_SLOW_POLL if turn.wait is None else turn.wait)
             return {} if self._ahead else {"wait": turn.wait}
         self._out[turn.number], self.claim_at = (turn, None if self._out else time.monotonic()), 0.0
-        self._is_asking &= bool(self._ahead)
         for key in self._depot.named_in(turn):
             self._send(self._depot.frames(key))
         packer = Packer()

@@ -112,6 +112,10 @@ class Ask(Message, frozen=True):
     profile: str | None
 
 
+class Listen(Message, frozen=True):
+    """From a worker that gets no batch unasked: it wants one Ring."""
+
+
 class Finish(Message, frozen=True):
     number: int
     account: Account
@@ -172,5 +176,5 @@ class Done(Message, frozen=True):
 
 URGENT = Ping, Pong, Retire, Notice
 """These fit one frame, and may come between the frames of another message."""
-REQUESTS = Register, Heartbeat, Ask, Finish, Emit, GetExample, Example, Fetch
+REQUESTS = Register, Heartbeat, Ask, Listen, Finish, Emit, GetExample, Example, Fetch
 KINDS: tuple[type[Message], ...] = (Hello, Welcome, Refusal, *URGENT, *REQUESTS, Piece, Work, Ring, Done)

@@ -79,6 +79,7 @@ def test_a_second_finish_is_void(rig, late):
     assert rig.index.snapshot().stages[0].tally.batch_seconds.sum == 0.5
 
 
+@pytest.mark.direct_only
 def test_an_old_claim_cannot_finish_the_same_workers_new_one(rig):
     rig.submit(b"a")
     worker, old = rig.hold()
