@@ -6,6 +6,7 @@ import shutil
 import pytest
 
 from tests import postgres
+from tests.apart import apart_in
 from tests.served import Served, write_folder
 
 
@@ -42,6 +43,13 @@ def serve_for_module(tmp_path_factory):
     """For a server that the tests of one file share."""
     with _servers(tmp_path_factory.mktemp("shared")) as serve:
         yield serve
+
+
+@pytest.fixture
+def apart(tmp_path):
+    """Starts `pipeline worker`."""
+    with apart_in(tmp_path) as apart:
+        yield apart
 
 
 @pytest.fixture

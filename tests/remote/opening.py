@@ -6,7 +6,6 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from pipeline.core.backlog import Choice
 from pipeline.core.config import StageConfig
 from pipeline.core.link import GatewayBrief
 from pipeline.core.records import Worker

@@ -3,6 +3,10 @@ import os
 import psutil
 import pytest
 
+from pipeline.core.config import StageConfig
+from pipeline.core.errors import SetupError
+from pipeline.supervisor.devices import shares
+from pipeline.supervisor.launchers import read_launch
 from pipeline.supervisor.placement import available_cores, describe_hardware, share_cores, worker_environment
 
 
@@ -49,3 +53,48 @@ def test_cores_are_shared_by_work():
 
 def test_other_devices_are_other_hardware():
     assert describe_hardware(2, {"CUDA_VISIBLE_DEVICES": ""}) != describe_hardware(2, {})
+
+
+@pytest.mark.parametrize(
+    ("settings", "visible", "expected"),
+    [
+        ({"workers": 2}, "2,3", [None, None]),
+        ({"devices": (0, 1)}, "2,3", ["2,3"]),
+        ({"devices": (0, 1), "workers": 3}, "2, 3", ["2", "3", "2"]),
+        ({"devices": (0, 1, 2, 3), "workers": 2, "ranks": 2}, None, ["0,1", "2,3"]),
+        ({"devices": (0, 1), "workers": 2, "ranks": 2}, None, ["0,1", "0,1"]),
+        ({"devices": (1,)}, "MIG-a/1,GPU-b", ["GPU-b"]),
+        ({"devices": (0,)}, "", "CUDA_VISIBLE_DEVICES is ''"),
+        ({"devices": (1,)}, "3,-1,4", "names GPU 1"),
+        ({"devices": (4,)}, None, "there are 4 GPUs"),
+        ({"devices": (0,), "ranks": 2}, None, "2 ranks but fewer devices"),
+    ],
+)
+def test_devices_are_shared_out_within_what_is_visible(tmp_path, settings, visible, expected):
+    for name in ("nvidia0", "nvidia1", "nvidia5", "nvidia6", "nvidiactl", "nvidia-uvm"):
+        (tmp_path / name).touch()
+    given = "stage", StageConfig(**settings), {} if visible is None else {"CUDA_VISIBLE_DEVICES": visible}, tmp_path
+    if isinstance(expected, list):
+        assert shares(*given) == expected
+    else:
+        with pytest.raises(SetupError, match=expected):
+            shares(*given)
+
+
+def test_only_a_launcher_gives_a_rank_and_several_machines_need_an_address(tmp_path):
+    assert read_launch({"RANK": "1", "WORLD_SIZE": "2"}, tmp_path) is None
+    given = {
+        f"OMPI_COMM_WORLD_{name}": n
+        for name, n in {"RANK": "3", "LOCAL_RANK": "1", "SIZE": "4", "LOCAL_SIZE": "2"}.items()
+    }
+    with pytest.raises(SetupError, match="-x MASTER_ADDR"):
+        read_launch(given, tmp_path)
+    launch = read_launch(given | {"MASTER_ADDR": "first"}, tmp_path)
+    assert (launch.ranks.rank, launch.ranks.size, launch.ranks.place) == (3, 4, ("first", 29501))
+    assert launch.variables == {
+        "RANK": "3",
+        "LOCAL_RANK": "1",
+        "WORLD_SIZE": "4",
+        "LOCAL_WORLD_SIZE": "2",
+        "MASTER_ADDR": "first",
+    }

@@ -8,9 +8,12 @@ from tests.index.sqlite.opening import connect as sqlite
 from tests.remote.opening import Remote
 
 
-@pytest.fixture(params=[sqlite, postgres, Remote], ids=["sqlite", "postgres", "remote"])
-def connect(request):
-    return request.param
+def pytest_generate_tests(metafunc):
+    marks = {mark.name for mark in metafunc.definition.iter_markers()}
+    ways = [pytest.param(sqlite, id="sqlite"), pytest.param(postgres, id="postgres")]
+    if not marks & {"sqlite_only", "direct_only"}:
+        ways.append(pytest.param(Remote, id="remote", marks=[pytest.mark.slow] * ("slow_on_postgres" in marks)))
+    metafunc.parametrize("connect", ways)
 
 
 @pytest.fixture
