@@ -42,7 +42,8 @@ def test_it_works_in_a_running_loop_logs_and_leaves_nothing(tmp_path):
 
     assert outputs == [1]
     assert any(line.endswith("predictor_1 | hello") for line in log)
-    assert all(map(is_gone, processes))
+    assert not any("draining" in line for line in log)
+    until(lambda: all(map(is_gone, processes)), "the stages to end")
     assert not (folder / "kept").exists()
     with pytest.raises(PipelineError, match="the pipeline is closed"):
         pipeline.predict([1])

@@ -7,6 +7,7 @@ import random
 import re
 import signal
 import subprocess
+import sys
 import termios
 import time
 
@@ -234,6 +235,20 @@ def test_a_folder_of_files_with_files_for_outputs(place):
     place.output = place.folder / "other.jsonl"
     (place.folder / "other.files" / "1").mkdir(parents=True)
     assert "other.files, which is in use" in place.run(status=2)
+
+
+def test_a_full_disk_is_named_and_loses_nothing(place):
+    place.write(range(50))
+    script = "from resource import *; from pipeline.cli.main import main; setrlimit(RLIMIT_FSIZE, (500, 500)); main()"
+
+    done = subprocess.run(
+        [sys.executable, "-Bc", script, *place.words()], capture_output=True, text=True, timeout=PATIENCE
+    )
+
+    assert (done.returncode, size_of(place.output)) == (1, 500)
+    assert re.search(r"cannot write .*out.jsonl: File too large. The same command goes on", done.stderr)
+    place.run()
+    assert [line["output"] for line in place.lines] == list(map(str, range(50)))
 
 
 def test_slips_in_the_flags_leave_nothing_behind(place):

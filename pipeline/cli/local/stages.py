@@ -52,6 +52,7 @@ class Stages:
         )
         self._lines: deque[str] = deque(maxlen=_LINES_KEPT)
         self._reason = ""
+        self._is_stopping = False
         news, news_end = os.pipe()
         self._news = open(news, encoding="utf-8")  # noqa: SIM115 (it outlives this call)
         # In a session of its own, so that interrupting one call, in a terminal or a notebook, stops no model.
@@ -83,12 +84,13 @@ class Stages:
 
     def stop(self) -> None:
         assert self._process.stdin is not None
+        self._is_stopping = True
         self._process.terminate()
-        self._process.stdin.close()
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(3 * _DRAIN)
         self._process.kill()
         self._process.wait()
+        self._process.stdin.close()  # Any sooner, and it would count as a second signal.
         if threading.current_thread() is not self._relay:  # The collector can call this on any thread.
             self._relay.join(_DRAIN)
         self._news.close()
@@ -106,6 +108,8 @@ class Stages:
         assert self._process.stdout is not None
         with self._process.stdout as pipe, open(pipe.fileno(), errors="replace", closefd=False) as lines:
             for line in lines:
+                if self._is_stopping and "| draining" in line:
+                    continue  # It speaks of a signal that the user did not send.
                 self._lines.append(line := line.removesuffix("\n"))
                 with contextlib.suppress(Exception):  # If we stopped reading, the supervisor would stop too.
                     log(line)
