@@ -3,7 +3,7 @@
 import argparse
 import sys
 
-from benchmarks import arrivals, compare, features, footprint, growth, housework, polling
+from benchmarks import arrivals, compare, databases, features, footprint, growth, housework, polling, remote, whole_file
 from benchmarks.report import progress
 from benchmarks.servers import ServerError
 
@@ -15,6 +15,9 @@ SECTIONS = {
     "growth": growth.main,
     "housework": housework.main,
     "features": features.main,
+    "remote": remote.main,
+    "databases": databases.main,
+    "whole_file": whole_file.main,
 }
 
 
