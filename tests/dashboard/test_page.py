@@ -52,6 +52,11 @@ def predictor(inputs):
 EXAMPLE = ["one two", "three"]
 KEY = "a-key-for-the-tests"
 MARKUP = "<img src=x onerror=\"document.title='run'\"><b>bold</b> &amp;"
+DRAGGED = """bytes => {
+    const dragged = new DataTransfer();
+    dragged.items.add(new File([new Uint8Array(bytes)], "a.png"));
+    return dragged;
+}"""
 
 
 def write(folder, **config):
@@ -162,7 +167,7 @@ def test_a_failure_is_found_and_retried_by_keyboard_and_its_text_stays_text(visi
     id = server.submit([MARKUP, {"fail": MARKUP, "until": gate}, {"chunks": [MARKUP]}])
     server.result(id)
     page = visit(server.url)
-    expect(page.locator("#notices .text").first).to_have_text(MARKUP)
+    expect(page.locator("#notices .text", has_text="bold")).to_have_text(MARKUP)
     row = page.locator(f"#failures a[href$='{id}']")
     expect(row).to_contain_text(f"ValueError: {MARKUP}")
     expect(row).to_contain_text("predictor_2 · predictor error · 1 of 3 inputs")
@@ -192,6 +197,13 @@ def test_chunks_show_as_they_come_and_those_of_a_run_that_died_are_dropped(page,
     expect(page.locator("#answer .text")).to_have_text(["Grüße aus Köln"])
 
 
+def test_a_long_job_shows_its_failure_first_and_the_rest_on_request(page):
+    send_json(page, [*range(24), {"fail": "late", "until": "never"}])
+    expect(outputs(page)).to_have_text(["ValueError: late", *map(str, range(19))])
+    page.get_by_role("button", name="Show more").click()
+    expect(outputs(page)).to_have_count(25)
+
+
 def test_jobs_are_listed_in_pages_filtered_and_found(visit, server):
     ids = [server.result(server.submit([number]))["id"] for number in range(9)]
     page = visit(server.url)
@@ -218,6 +230,9 @@ def test_on_a_dark_phone_it_fits_and_the_plots_have_the_time_before_it_opened(vi
     expect(outputs(page)).to_have_count(2)
     assert page.evaluate("document.documentElement.scrollWidth") == 320
 
+    page.locator(".tile .plot").first.hover(position={"x": 2, "y": 9})
+    expect(page.locator(".plot .cursor")).to_have_count(4 + 2 * 4)
+
     def lightness():
         return int(re.search(r"\d+", page.evaluate("getComputedStyle(document.body).backgroundColor"))[0])
 
@@ -231,11 +246,15 @@ def test_on_a_dark_phone_it_fits_and_the_plots_have_the_time_before_it_opened(vi
 def test_a_prefix_that_only_the_proxy_knows_works_without_its_slash(visit, server):
     with proxy(server, strips=True) as front:
         page = visit(front.url)
-        send_files(page, **{"a.png": picture()})
+        expect(page.locator("#main")).to_be_visible()
+        dragged = page.evaluate_handle(DRAGGED, list(picture()))
+        page.get_by_label("Text to send").dispatch_event("drop", {"dataTransfer": dragged})
+        page.get_by_role("button", name="Send").click()
         expect(page.locator("#answer img")).to_have_js_property("naturalWidth", 32)
         assert page.url == f"{front.url}/"
 
 
+@pytest.mark.slow
 def test_with_a_key_under_a_prefix_files_and_streams_work_and_outlast_a_restart(visit, serve, tmp_path):
     folder = write(tmp_path / "keyed", api_keys=[KEY], root_path=PREFIX)
     server = serve(folder=folder)

@@ -1,4 +1,8 @@
 import json
+import shutil
+import subprocess
+import sys
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -25,6 +29,18 @@ def test_every_file_of_the_page_is_served_without_a_key_and_no_data_is(server):
     assert "default-src 'none'" in server.http.get("/").headers["content-security-policy"]
     for name in ("overview", "failures", "form", "routes.py"):
         assert server.http.get(f"/_dashboard/{name}").status_code == 401
+
+
+@pytest.mark.slow
+def test_the_wheel_carries_the_page(tmp_path):
+    repository = Path(__file__).parents[2]
+    shutil.copytree(repository / "pipeline", tmp_path / "pipeline", ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md", ".gitignore"):
+        shutil.copy(repository / name, tmp_path)
+    subprocess.run([sys.executable, "-m", "uv", "build", "-q", "--wheel", "-p", sys.executable, tmp_path], check=True)
+    with zipfile.ZipFile(next(tmp_path.glob("dist/*.whl"))) as wheel:
+        carried = {Path(name).name for name in wheel.namelist() if "/dashboard/static/" in name}
+    assert carried == {assets.PAGE, *assets.NAMES}
 
 
 def test_a_stage_left_to_other_workers_is_named_and_its_timeouts_are_failures(server):

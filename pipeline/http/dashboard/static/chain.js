@@ -19,10 +19,11 @@ function stageView(stage, flag, timeline) {
   const loaded = stage.workers.find(({ state }) => state !== "loading");
   const figure = (label, field, format, { value = now[field], note, top } = {}) => {
     const pick = (point) => point.stages[stage.name]?.[field];
+    note ??= `peak ${format(timeline.peak(pick))}`;
     return h(
       "div.figure",
       h("dt", label),
-      h("dd", h("strong", { "data-figure": field }, format(value)), h("span.hint", note ?? `peak ${format(timeline.peak(pick))}`)),
+      h("dd", h("strong", { "data-figure": field }, format(value)), h("span.hint", note)),
       h("dd.wide", timeline.plot(label, format, [pick], top)),
     );
   };

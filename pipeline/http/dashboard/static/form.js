@@ -68,7 +68,8 @@ export class Form {
   }
 
   #show() {
-    for (const part of this.#form.querySelectorAll("[data-kind]")) part.hidden = part.dataset.kind !== this.#fields.kind.value;
+    const kind = this.#fields.kind.value;
+    for (const part of this.#form.querySelectorAll("[data-kind]")) part.hidden = part.dataset.kind !== kind;
     try {
       byId("curl").textContent = curl(this.#body());
     } catch (error) {
@@ -81,14 +82,16 @@ export class Form {
     const fields = this.#fields;
     const params = fields.params.value.trim();
     const priority = fields.priority.value.trim();
-    if (params && parsed(params, "The params are")?.constructor !== Object) throw new Error('The params must be an object, such as {"top": 3}.');
+    if (params) parsed(params, "The params are");
+    if (params && params[0] !== "{") throw new Error('The params must be an object, such as {"top": 3}.');
     if (!/^([-+]?\d+)?$/.test(priority)) throw new Error("The priority must be a whole number.");
     const options = Object.entries({ params, function: fields.function.value, priority: priority && String(Number(priority)) });
     const given = options.filter(([, value]) => value);
     if (fields.kind.value === "files") {
       if (!fields.files.files.length) throw new Error("Choose at least one file.");
       const body = new FormData();
-      for (const [name, value] of [...given, ...[...fields.files.files].map((file) => ["inputs", file])]) body.append(name, value);
+      for (const [name, value] of given) body.append(name, value);
+      for (const file of fields.files.files) body.append("inputs", file);
       return body;
     }
     const rest = given.map(([name, value]) => `, "${name}": ${name === "function" ? JSON.stringify(value) : value}`);
@@ -124,7 +127,8 @@ function parsed(text, subject) {
   try {
     return JSON.parse(text);
   } catch (error) {
-    const hint = /[“”]|'|\b(True|False|None)\b/.test(text) ? ' JSON needs straight "double quotes", and true, false or null.' : "";
+    const isLookalike = /[“”']|\b(True|False|None)\b/.test(text);
+    const hint = isLookalike ? ' JSON needs straight "double quotes", and true, false or null.' : "";
     throw new Error(`${subject} not JSON: ${error.message}.${hint}`);
   }
 }
@@ -132,7 +136,9 @@ function parsed(text, subject) {
 function curl(body) {
   const quoted = (text) => `'${text.replaceAll("'", "'\\''")}'`;
   const part = ([name, value]) =>
-    value instanceof File ? `-F ${quoted(`${name}=@${JSON.stringify(value.name)}`)}` : `--form-string ${quoted(`${name}=${value}`)}`;
+    value instanceof File
+      ? `-F ${quoted(`${name}=@${JSON.stringify(value.name)}`)}`
+      : `--form-string ${quoted(`${name}=${value}`)}`;
   const key = hasKey() ? ['-H "Authorization: Bearer $KEY"'] : [];
   const data = typeof body === "string" ? [`-d ${quoted(body)}`] : [...body].map(part);
   return [`curl ${quoted(new URL("predict", location.href).href)}`, ...key, ...data].join(" \\\n  ");

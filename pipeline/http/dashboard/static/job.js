@@ -20,7 +20,8 @@ export class JobView {
 
   constructor(element) {
     this.#element = element;
-    element.onclick = ({ target }) => target.dataset.action && this.#act(target.dataset.action);
+    // Retry turns into Cancel in the same place, so the second half of a double click would undo the first.
+    element.onclick = ({ target, detail }) => detail < 2 && target.dataset.action && this.#act(target.dataset.action);
   }
 
   /** `job` is how it last stood, if that is known. */

@@ -12,15 +12,17 @@ export function wayView({ stages, errors }) {
   let elapsed = 0;
   const bar = (kind, seconds) => {
     elapsed += seconds;
-    return h(`rect.${kind}`, { x: share(elapsed - seconds), width: share(Math.max(seconds, total / 200)), height: "100%", rx: 2 });
+    const width = share(Math.max(seconds, total / 200));
+    return h(`rect.${kind}`, { x: share(elapsed - seconds), width, height: "100%", rx: 2 });
   };
   const row = (name, cells) => h(`tr.${stopped.has(name) ? "bad" : "live"}`, h("th", { scope: "row" }, name), cells);
+  const coldNote = (seconds) => `The worker's first, after loading for ${duration(seconds)}`;
   const visitRow = ({ name, waited, ran, batch_size, cold, load_seconds }) =>
     row(name, [
       h("td.bars", h("svg", { "aria-hidden": "true" }, bar("waited", waited), bar("ran", ran))),
       h("td", duration(waited)),
       h("td", duration(ran)),
-      h("td", { title: cold && `The worker's first, after loading for ${duration(load_seconds)}` }, whole(batch_size), cold && ", cold"),
+      h("td", { title: cold && coldNote(load_seconds) }, whole(batch_size), cold && ", cold"),
     ]);
   return h(
     "table.way",
