@@ -48,7 +48,7 @@ async function round() {
 
 /** A load near a threshold would make the finding flicker, so one of another shape waits for three rounds. */
 function steadied(fresh) {
-  const shape = ({ kind, stage, remedies }) => `${kind} ${stage} ${remedies.length}`;
+  const shape = ({ kind, stage, remedies }) => stage && `${kind} ${stage} ${remedies.length}`;
   doubts = overview && shape(overview.finding) !== shape(fresh.finding) ? (doubts + 1) % 3 : 0;
   return doubts ? { ...fresh, finding: overview.finding } : fresh;
 }

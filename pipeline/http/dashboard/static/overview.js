@@ -31,7 +31,7 @@ export function totalsView({ jobs, stages }, timeline) {
   const failed = jobs.failed + jobs.timed_out;
   const failing = (point) => point && (point.rate ? point.failing / point.rate : 0);
   const tone = timeline.peak(failing) ? "bad" : "live";
-  const p95 = `median; p95 ${duration(point?.p95)}`;
+  const p95 = point?.p95 ? `median; p95 ${duration(point.p95)}` : "none ended lately";
   return [
     tile("live", "Jobs a second", short, point?.rate, `${whole(jobs.succeeded)} succeeded`, (point) => point.rate),
     tile("live", "Job time", duration, point?.median, p95, (point) => point.median, (point) => point.p95),

@@ -47,7 +47,8 @@ export class Streams {
   /** Whether an output is just what a pane already shows. */
   shows(index, output) {
     const isText = Array.isArray(output) && output.every((chunk) => typeof chunk === "string");
-    const matches = (pane) => pane.index === index && pane.count === output.length && pane.body.textContent === output.join("");
+    const matches = (pane) =>
+      pane.index === index && pane.count === output.length && pane.body.textContent === output.join("");
     return isText && [...this.#panes.values()].some(matches);
   }
 

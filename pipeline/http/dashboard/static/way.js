@@ -12,8 +12,9 @@ export function wayView({ stages, errors }) {
   let elapsed = 0;
   const bar = (kind, seconds) => {
     elapsed += seconds;
-    const width = share(Math.max(seconds, total / 200));
-    return h(`rect.${kind}`, { x: share(elapsed - seconds), width, height: "100%", rx: 2 });
+    const length = Math.max(seconds, total / 100);
+    const start = Math.min(elapsed - seconds, total - length);
+    return h(`rect.${kind}`, { x: share(start), width: share(length), height: "100%", rx: 2 });
   };
   const row = (name, cells) => h(`tr.${stopped.has(name) ? "bad" : "live"}`, h("th", { scope: "row" }, name), cells);
   const coldNote = (seconds) => `The worker's first, after loading for ${duration(seconds)}`;
