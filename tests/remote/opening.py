@@ -49,7 +49,7 @@ class Remote:
         self._config, self._ahead, self._chooser = config, ahead, Borrowed(ahead)
         self._clock = clock
         self._stack = contextlib.ExitStack()
-        self._gateway, self._retired = None, []
+        self._gateway, self._retired, self._is_asked = None, [], False
 
     def __getattr__(self, name):
         return getattr(self.direct, name)
@@ -58,16 +58,19 @@ class Remote:
         self._queue(worker).register(worker)
 
     def heartbeat(self, worker):
-        return self._queue(worker).heartbeat(worker)
+        with self._asking(worker) as queue:
+            return queue.heartbeat(worker)
 
     def claim(self, worker, chooser):
         return self._queue(worker).claim(worker, self._lend(chooser))
 
     def finish(self, worker, batch, report, then=None):
-        return self._queue(worker).finish(worker, batch, self._sent(worker, report), then and self._lend(then))
+        with self._asking(worker) as queue:
+            return queue.finish(worker, batch, self._sent(worker, report), then and self._lend(then))
 
     def emit(self, worker, batch, chunks, report):
-        return self._queue(worker).emit(worker, batch, chunks, self._sent(worker, report))
+        with self._asking(worker) as queue:
+            return queue.emit(worker, batch, chunks, self._sent(worker, report))
 
     def wait(self, worker, seconds):
         if not seconds:
@@ -94,6 +97,23 @@ class Remote:
     def close(self):
         self._stack.close()
         self.direct.close()
+
+    def _open_index(self):
+        """The gateway's own writes would come at random moments of the test's clock, and after the server's death."""
+        index = SqliteIndex(self._config, clock=self._clock)
+        if not self._ahead:
+            beat = index.heartbeat
+            index.heartbeat = lambda worker: self._is_asked and beat(worker)
+            index.retire = lambda *_, **__: None
+        return index
+
+    @contextlib.contextmanager
+    def _asking(self, worker):
+        self._is_asked = True
+        try:
+            yield self._queue(worker)
+        finally:
+            self._is_asked = False
 
     def _lend(self, chooser):
         self._chooser.chooser = chooser
@@ -140,9 +160,7 @@ class Remote:
         if self._gateway is None:
             listener, is_over = self._stack.enter_context(listen_locally(path)), threading.Event()
             brief = GatewayBrief(replace(self._config, worker_keys=(KEY,)), self._config.state, "", "", 0)
-            self._gateway = gateway = Gateway(
-                brief, lambda: SqliteIndex(self._config, clock=self._clock), print, lambda *_: self._chooser
-            )
+            self._gateway = gateway = Gateway(brief, self._open_index, print, lambda *_: self._chooser)
 
             def accept():
                 while not is_over.is_set():

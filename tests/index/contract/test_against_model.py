@@ -4,7 +4,7 @@ import itertools
 from dataclasses import dataclass
 
 import pytest
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule, run_state_machine_as_test
 
@@ -214,6 +214,7 @@ def test_the_index_agrees_with_the_model(connect, tmp_path):
             max_examples=80,
             stateful_step_count=60,
             derandomize=True,
+            phases=[Phase.generate] if connect.__name__ == "Remote" else list(Phase),  # Shrinking would take too long.
             deadline=None,
             suppress_health_check=list(HealthCheck),
         ),
