@@ -63,6 +63,8 @@ class Gate:
             headers, path = dict(scope["headers"]), scope["path"]
             if self._prefix and path.startswith(self._prefix + "/"):  # Some proxies strip it, and some do not.
                 path = scope["path"] = path.removeprefix(self._prefix)
+            elif path == self._prefix and b"text/html" in headers.get(b"accept", b""):
+                path = scope["path"] = "/"  # The dashboard, which adds the slash.
             self._access.admit(scope, headers, needs_key=path not in _NO_KEY)
             if scope["method"] == "POST" and (submit := self._submissions.get(path)):
                 await submit(scope, headers, receive, send)

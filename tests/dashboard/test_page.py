@@ -259,7 +259,8 @@ def test_with_a_key_under_a_prefix_files_and_streams_work_and_outlast_a_restart(
     folder = write(tmp_path / "keyed", api_keys=[KEY], root_path=PREFIX)
     server = serve(folder=folder)
     with proxy(server, strips=False) as front:
-        page, asked = visit(f"{front.url}/"), []
+        page, asked = visit(front.url), []
+        expect(page.get_by_label("API key")).to_be_visible()
         page.on("request", lambda request: asked.append(request.url))
         page.get_by_label("API key").fill("wrong")
         page.keyboard.press("Enter")

@@ -29,9 +29,8 @@ class DashboardRoutes:
         self._history = History()
         self._failures = views.Failures()
         self._recording = asyncio.create_task(self._record())
-        page = partial(assets.serve, assets.PAGE)
         self.routes = [
-            *(Route(path, page) for path in ("/", service.config.root_path) if path),
+            Route("/", partial(assets.serve, assets.PAGE)),
             *(Route(f"{assets.FOLDER}/{name}", partial(assets.serve, name)) for name in assets.NAMES),
             Route(f"{assets.FOLDER}/overview", self.overview),
             Route(f"{assets.FOLDER}/failures", self.failures),

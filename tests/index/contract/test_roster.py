@@ -45,6 +45,7 @@ def test_a_dismissed_worker_hears_of_it_even_after_registering_again_and_can_fin
     assert rig.outcomes(id) == [b"a01"]
 
 
+@pytest.mark.direct_only
 def test_a_gateways_name_stands_for_its_workers_alone(rig):
     workers = [Worker(name, 0, 1, "host", "cpu", "ready") for name in ("gate.a", "gate.b", "gateway.a")]
     for worker in workers:

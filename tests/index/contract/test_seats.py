@@ -11,6 +11,8 @@ from pipeline.core.states import LEASE_SECONDS
 from pipeline.index.contract import LeaseLost
 from tests.index.rig import Take, stages
 
+pytestmark = pytest.mark.direct_only
+
 
 @pytest.fixture
 def seat(rig, connect):
