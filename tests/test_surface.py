@@ -1,0 +1,142 @@
+"""What other programs and stored state depend on. `surface.txt` lists it, so that it never changes by accident.
+
+To add to it on purpose: `python -m tests.test_surface`. After a release, no line may go or change.
+"""
+
+import asyncio
+import contextlib
+import hashlib
+import inspect
+import re
+import tempfile
+from pathlib import Path
+from unittest import mock
+
+import click
+import msgspec
+
+import pipeline
+from pipeline import client
+from pipeline.cli.main import main
+from pipeline.core import tally, values
+from pipeline.core.config import Config, StageConfig
+from pipeline.core.folder import Folder
+from pipeline.core.jobs import Sample
+from pipeline.core.records import Example, Worker
+from pipeline.core.settings.keys import flatten, schema
+from pipeline.core.states import Cause, Code, Failure, Mark, State
+from pipeline.http import app, metrics, openapi
+from pipeline.index.postgres import schema as postgres
+from pipeline.index.sql.ledger import Ledger
+from pipeline.index.sqlite import schema as sqlite
+from pipeline.remote.protocol import handshake, messages
+from tests.index.rig import Rig
+from tests.index.sqlite.opening import connect
+
+LISTED = Path(__file__).with_name("surface.txt")
+
+
+def call(name, function):
+    parameters = [
+        parameter.replace(annotation=parameter.empty) for parameter in inspect.signature(function).parameters.values()
+    ]
+    return f"python {name}" + re.sub(r"<(object|function) .*?>", "...", str(inspect.Signature(parameters)))
+
+
+def names():
+    for module in (pipeline, client):
+        for name in module.__all__ if module is pipeline else set(client.__all__) - set(pipeline.__all__):
+            thing, name = getattr(module, name), f"{module.__name__}.{name}"
+            yield call(name, thing) if inspect.isfunction(thing) else f"python {name}"
+            kinds = [kind for kind in getattr(thing, "__mro__", ()) if kind.__module__.startswith("pipeline")]
+            for member, value in {key: value for kind in kinds[::-1] for key, value in vars(kind).items()}.items():
+                if member == "__init__" or not member.startswith("_"):
+                    yield call(f"{name}.{member}", value) if inspect.isfunction(value) else f"python {name}.{member}"
+
+
+def commands(command=main, words="pipeline"):
+    yield f"command {words}"
+    for parameter in command.params:
+        yield f"command {words} {'/'.join(parameter.opts + parameter.secondary_opts)}"
+    for name in command.list_commands(click.Context(command)) if isinstance(command, click.Group) else ():
+        yield from commands(command.get_command(click.Context(command), name), f"{words} {name}")
+
+
+async def routes():
+    gate = app.Gate(mock.MagicMock(config=Config()))
+    for task in asyncio.all_tasks() - {asyncio.current_task()}:
+        task.cancel()
+    found = [f"route POST {path}" for path in gate._submissions]
+    public = [route for route in gate._router.routes if not route.path.startswith("/_")]
+    return found + [f"route {method} {route.path}" for route in public for method in route.methods - {"HEAD"}]
+
+
+def replies():
+    for name, shape in openapi.document(Config())["components"]["schemas"].items():
+        yield from (f"field {name}.{field}" for field in shape.get("properties", ()))
+    yield from (f"code {code}" for code in Code)
+
+
+def settings():
+    defaults = msgspec.to_builtins(Config(stages={"default": StageConfig()}))
+    for path in flatten(schema(Folder("", "", ()))):
+        value = defaults
+        for part in path:
+            value = value[part]
+        yield f"config {'.'.join(path)} = {value!r}"
+
+
+def series():
+    with tempfile.TemporaryDirectory() as state, contextlib.closing(Rig(connect, state)) as rig:
+        for family in metrics._SnapshotCollector(rig.index.snapshot()).collect():
+            for sample in family.samples:
+                labels = {name: "*" if name in ("stage", "le") else value for name, value in sample.labels.items()}
+                yield f"metric {family.type} {sample.name} {labels}"
+
+
+def shapes(use, *kinds):
+    return [f"{use} {kind.__name__}({', '.join(kind.__struct_fields__)})" for kind in structs(kinds)]
+
+
+def structs(kinds):
+    pending, seen = [msgspec.inspect.type_info(kind) for kind in kinds], set()
+    while pending:
+        if isinstance(item := pending.pop(), msgspec.inspect.StructType):
+            if item.cls not in seen:
+                seen.add(item.cls)
+                pending += [field.type for field in item.fields]
+        elif isinstance(item, msgspec.Struct):
+            pending += msgspec.structs.astuple(item)
+        elif isinstance(item, tuple):
+            pending += item
+    return seen
+
+
+def stored():
+    for module in (sqlite, postgres):
+        for number, script in enumerate(module.MIGRATIONS, 1):
+            digest = hashlib.sha256(" ".join(re.sub("--.*", "", script).split()).encode()).hexdigest()[:16]
+            yield f"stored {module.__name__} format {number} {digest}"
+    yield from (
+        f"stored {kind.__name__}.{name} = {value.value}"
+        for kind in (State, Mark, Cause)
+        for name, value in kind.__members__.items()
+    )
+    yield from (f"stored tag {name} = {value}" for name, value in vars(values).items() if isinstance(value, bytes))
+    yield f"stored buckets {tally.SECONDS} {tally.SIZES}"
+    yield from shapes("stored", Ledger, Worker, Failure, Sample)
+    yield f"stored Example({', '.join(Example.__struct_fields__)})"
+
+
+def surface():
+    parts = names(), commands(), asyncio.run(routes()), replies(), settings(), series(), stored()
+    wire = shapes(f"protocol {handshake.VERSION}", *messages.KINDS)
+    return sorted({line for part in (*parts, wire) for line in part})
+
+
+def test_the_surface_is_as_listed():
+    assert surface() == LISTED.read_text().splitlines()
+
+
+if __name__ == "__main__":
+    LISTED.write_text("".join(f"{line}\n" for line in surface()))
