@@ -94,4 +94,4 @@ class Postgres:
 def query(url: str, sql: str, *values: object) -> list[Any]:
     with psycopg.connect(url, autocommit=True) as connection:
         cursor = connection.execute(sql, values or None)
-        return cursor.fetchall() if cursor.description else []
+        return cursor.fetchall() if cursor.description is not None else []

@@ -39,6 +39,7 @@ def a_git_url(source, program):
 
 
 @pytest.mark.parametrize("package", [a_wheel, a_git_url])
+@pytest.mark.sqlite_only
 def test_init_and_serve_work_with_only_the_declared_dependencies(serve, tmp_path, source, program, package):
     venv = tmp_path / "venv"
     run(sys.executable, "-m", "venv", "--without-pip", venv)

@@ -101,7 +101,7 @@ def test_one_key_makes_one_job_whichever_servers_are_asked(pair):
 def test_each_webhook_is_sent_by_one_server(pair, database, receive):  # noqa: F811
     receiver = receive()
     ids = [server.submit(["x"], webhook=receiver.url) for server in pair * 15]
-    until(lambda: len(receiver.calls) >= len(ids) and not postgres.query(database.url, "SELECT FROM webhooks"))
+    until(lambda: len(receiver.calls) >= len(ids) and not postgres.query(database.url, "SELECT id FROM webhooks"))
     assert sorted(payload["id"] for _, payload in receiver.await_calls(len(ids))) == sorted(ids)
 
 

@@ -16,6 +16,7 @@ from pipeline.index.postgres.address import STALL_SECONDS, Address
 from pipeline.index.postgres.files import FetchedFiles
 from pipeline.index.postgres.lines import HastyLine, Line, Pool
 from pipeline.index.postgres.listening import CHANNEL, ENDINGS, Listener
+from pipeline.index.postgres.schema import LOCK_SPACE
 from pipeline.index.postgres.session import Locked
 from pipeline.index.postgres.spool import PostgresSpool
 from pipeline.index.room import Room
@@ -26,6 +27,8 @@ _LONGEST_QUEUEING = 3 * STALL_SECONDS
 _IDS_A_NOTE = 170  # A payload holds 8000 bytes.
 _CLOCK = "date_part('epoch', clock_timestamp())"
 _LEDGER = f"SELECT content, {_CLOCK} FROM ledger WHERE id = 0"
+# Those who wait for a row race for it anew at each commit, and some lose for long. This lock goes to them in turn.
+_QUEUE_UP = f"SELECT pg_advisory_xact_lock({LOCK_SPACE}, 'ledger'::regclass::oid::int)"
 # In a subquery, so that the clock is read after the wait.
 _LOCK = f"SELECT content, {_CLOCK} FROM (SELECT content FROM ledger WHERE id = 0 FOR UPDATE) AS locked"
 _NOTIFY = f"SELECT pg_notify({CHANNEL} ?, ?)"
@@ -120,7 +123,7 @@ class PostgresDatabase(Database):
         until = time.monotonic() + _LONGEST_QUEUEING
         while True:
             try:
-                rows = self.line.ask(("BEGIN", ()), (_LOCK, ()))
+                rows = self.line.ask(("BEGIN", ()), (_QUEUE_UP, ()), (_LOCK, ()))
             except Locked:
                 if time.monotonic() > until:
                     raise

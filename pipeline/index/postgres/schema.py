@@ -7,7 +7,8 @@ from psycopg import sql
 
 from pipeline.core.errors import SetupError
 
-_MIGRATING = 0x50504C4E
+LOCK_SPACE = 0x50504C4E
+"""The first key of our advisory locks. The second is 0 for migrating, or else the oid of a ledger."""
 _OLDEST_SERVER = 13
 
 # Vacuum would lock a table to shorten its file. The ledger is rewritten at every commit, so it stays whole, in place.
@@ -151,7 +152,7 @@ def migrate(connection: psycopg.Connection[Any], name: str) -> None:
     if (encoding := connection.info.parameter_status("server_encoding")) not in ("UTF8", "SQL_ASCII"):
         raise SetupError(f"{name} has the encoding {encoding}; make one with `createdb -E UTF8 -T template0`.")
     with connection.transaction():
-        connection.execute("SELECT pg_advisory_xact_lock(%s)", (_MIGRATING,))
+        connection.execute("SELECT pg_advisory_xact_lock(%s, 0)", (LOCK_SPACE,))
         version = _version(connection)
         if version > len(MIGRATIONS):
             raise SetupError(
