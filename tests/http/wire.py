@@ -60,7 +60,7 @@ def refusal(reply, status):
 
 
 def http_process(server):
-    return next(process for process in server.tree() if "pipeline.cli.http_process" in " ".join(process.cmdline()))
+    return next(process for process in server.tree() if "http_process" in " ".join(process.cmdline()))
 
 
 def address(server):
