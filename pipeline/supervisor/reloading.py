@@ -56,6 +56,8 @@ class Reloader:
         crew.outgoing = [post for post in crew.outgoing if post.tenure]
         if crew.incoming and all(post.first_ready for post in crew.incoming):
             crew.adopt(self._tried)
+        if crew.incoming and (self._queue or crew.plan.watches) and self._may_look(now):
+            self._give_way()
         if self._is_busy and not crew.incoming and self._see_off():
             hint = f"; {CONFIG_FILE} has changed, which takes a restart" * (self._read_settings() != self._settings)
             self._end(Reply(True, f"reloaded {', '.join(self._names)}{hint}"))
@@ -64,8 +66,7 @@ class Reloader:
         if self._queue:
             request, self._replier = self._queue.pop(0)
             self._begin(request)
-        elif crew.plan.watches and now >= self._look_at:
-            self._look_at = now + _LOOK_EVERY
+        elif crew.plan.watches and self._may_look(now):
             self._look()
 
     def fail(self, why: str, output: str) -> None:
@@ -120,6 +121,16 @@ class Reloader:
             self._tell(reply)
         if replier is not None:
             replier(reply)
+
+    def _may_look(self, now: float) -> bool:
+        if is_due := now >= self._look_at:
+            self._look_at = now + _LOOK_EVERY
+        return is_due
+
+    def _give_way(self) -> None:
+        """Or code that never finishes loading would keep out the code that mends it."""
+        if read_sources(self._code) != self._tried:
+            self.fail("the code changed again while it was loading", "")
 
     def _look(self) -> None:
         """Waits until the files have stopped changing. A stage's own file concerns only it, unless another names it."""

@@ -105,12 +105,14 @@ def test_watching_brings_in_each_change(start):
     first = server.worker(0).pid
     write(server.folder, 2, "oops(")
     server.wait_for_log("notice: the reload failed.*SyntaxError")
+    write(server.folder, 2, "probe.hold('for good')")
+    server.wait_until_held("for good")
     write(server.folder, 2)
     until(lambda: server.predict(["a"])["outputs"] == ["a-2"])
     assert server.worker(0).pid == first
     (server.folder / "helper.py").write_text("SUFFIX = '!'\n")
     until(lambda: server.predict(["a"])["outputs"] == ["a-2!"])
-    assert len(server.notes("loads")) == 3
+    assert len(server.notes("loads")) == 4
 
 
 def test_workers_that_run_apart_are_reloaded_too_and_can_log_json(start, apart):
