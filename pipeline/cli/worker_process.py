@@ -44,4 +44,4 @@ def _open_queue(brief: WorkerBrief, link: Link) -> Queue:
         return open_index(brief.config)
     from pipeline.remote.queue import queue_for
 
-    return queue_for(brief, link.pulse.beat)
+    return queue_for(brief, link.pulse)

@@ -21,6 +21,8 @@ from pipeline.remote.protocol.messages import Hello, Refusal, Welcome
 
 _FIRST_PAUSE = 0.1
 _LONGEST_PAUSE = 10.0
+_FRAMES_HELD = 64
+"""Of what has come for a worker while it was busy."""
 _SCHEMES = {"ws": "ws", "wss": "wss", "http": "ws", "https": "wss"}
 
 
@@ -101,6 +103,7 @@ class Dialler:
                 ping_interval=None,
                 close_timeout=1.0,
                 max_size=LARGEST_FRAME,
+                max_queue=_FRAMES_HELD,
                 **({"unix": True, "path": path} if path else {"ssl": self._tls} if self._tls else {}),
             )
         try:

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from pipeline.core.backlog import Chooser
 from pipeline.core.files import File
-from pipeline.core.link import WorkerBrief
+from pipeline.core.link import Order, Pulse, WorkerBrief
 from pipeline.core.records import Batch, Chunk, Example, Idle, Report, Worker
 from pipeline.index.contract import LeaseLost, Unavailable
 from pipeline.remote.channel import Channel
@@ -25,19 +25,22 @@ from pipeline.remote.transfers import pieces_of
 _LOST = "the connection to the server was lost"
 
 
-def queue_for(brief: WorkerBrief, beat: Callable[[], None]) -> "RemoteQueue":
+def queue_for(brief: WorkerBrief, pulse: Pulse) -> "RemoteQueue":
     assert brief.dialling is not None
     stage = list(brief.config.stages)[brief.stage]
     hello = wire.Hello(brief.name, stage, brief.sources, brief.hardware, brief.dialling.ahead)
-    return RemoteQueue(brief.dialling.relay, hello, Path(brief.scratch), beat)
+    return RemoteQueue(brief.dialling.relay, hello, Path(brief.scratch), pulse.beat, lambda: pulse.order == Order.STOP)
 
 
 class RemoteQueue:
-    def __init__(self, relay: str, hello: wire.Hello, folder: Path, beat: Callable[[], None]) -> None:
+    def __init__(
+        self, relay: str, hello: wire.Hello, folder: Path, beat: Callable[[], None], must_stop: Callable[[], bool]
+    ) -> None:
         self.files = RemoteFiles(folder, self._fetch)
         self._relay = relay
         self._hello = hello
         self._beat = beat
+        self._must_stop = must_stop
         self._channel: Channel | None = None
         self._stage = self._unanswered = 0
         self._inbox: deque[Batch] = deque()
@@ -51,7 +54,12 @@ class RemoteQueue:
     def register(self, worker: Worker) -> None:
         self._stage = worker.stage
         with self._using(Unavailable, connects=True):
-            self._request(wire.Register(worker), waits=True)
+            self._send(frames_of(wire.Register(worker)))
+            self._unanswered += 1
+            while self._unanswered:
+                if self._must_stop():  # The relay would dial for as long as the server is away.
+                    raise ConnectionResetError
+                self._read()
         self._inbox.clear()
         self._copies.clear()
         self.files.forget_all()
@@ -135,8 +143,8 @@ class RemoteQueue:
     def _fetch(self, key: str) -> None:
         with self._using(Unavailable):
             self._request(wire.Fetch(key), waits=True)
-        # Those of a batch that came meanwhile went with it, so this is the running batch's: the oldest.
-        self._copies.setdefault(next(iter(self._copies), 0), []).extend(self.files.arrived)
+        # Those of a batch that came meanwhile went with it, so this is the oldest batch's, or else the example's.
+        next(iter(self._copies.values()), []).extend(self.files.arrived)
         self.files.arrived = []
 
     def _upload(self, files: Iterable[File]) -> None:

@@ -9,6 +9,7 @@ import contextlib
 import os
 import socket
 import threading
+from collections import deque
 from collections.abc import Callable, Coroutine
 from typing import Any
 
@@ -26,13 +27,18 @@ from pipeline.remote.protocol import messages as wire
 from pipeline.remote.protocol.frames import LARGEST_FRAME, frame_of, kind_of, read_frame
 from pipeline.remote.protocol.handshake import PING_EVERY, SILENT_SECONDS
 
-_MOST_BUFFERED = 64_000_000
-"""For each worker, of what has come for it while it was busy."""
 _LONGEST_TEXT = 4000
+_REMEMBERED = 1024
 
 
 class Outdated(SetupError):
     """The server's settings for the stage have changed, so the workers must start again."""
+
+
+class _Reader(asyncio.StreamReader):
+    def set_exception(self, exc: BaseException) -> None:
+        """A worker that dies with something unread resets its socket. What it had sent must still go on."""
+        self.feed_eof()
 
 
 class Relay:
@@ -48,10 +54,13 @@ class Relay:
         self._fatal: PipelineError | None = None
         self._verdicts: dict[str, asyncio.Future[wire.Retire]] = {}
         self._tasks: dict[str, asyncio.Task[None]] = {}
+        self._retired: deque[str] = deque(maxlen=_REMEMBERED)
         self._connections: set[ClientConnection] = set()
         self._loop = asyncio.new_event_loop()
         self._server = self._loop.run_until_complete(
-            asyncio.start_unix_server(self._accept, sock=listener.dup(), limit=LARGEST_FRAME)
+            self._loop.create_unix_server(
+                lambda: asyncio.StreamReaderProtocol(_Reader(LARGEST_FRAME), self._accept), sock=listener.dup()
+            )
         )
         self._thread = threading.Thread(target=self._loop.run_forever, name="relay", daemon=True)
         self._thread.start()
@@ -84,11 +93,12 @@ class Relay:
             asyncio.run_coroutine_threadsafe(errand, self._loop).result(SILENT_SECONDS)
 
     async def _retire(self, name: str, verdict: wire.Retire) -> None:
+        self._retired.append(name)
         if task := self._tasks.get(name):
-            if name in self._verdicts:
-                self._verdicts[name].set_result(verdict)
-            else:
+            if name not in self._verdicts:
                 task.cancel()  # It is still dialling.
+            elif not self._verdicts[name].done():
+                self._verdicts[name].set_result(verdict)
             await asyncio.wait([task])
 
     async def _close(self) -> None:
@@ -99,13 +109,20 @@ class Relay:
         await asyncio.gather(*tasks, return_exceptions=True)
 
     async def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        with contextlib.closing(writer), contextlib.suppress(OSError, EOFError, asyncio.CancelledError):
+        # A write through the transport, if it failed, would close that with the worker's last frames unread.
+        with (
+            contextlib.closing(writer),
+            contextlib.suppress(OSError, EOFError, asyncio.CancelledError),
+            writer.get_extra_info("socket").dup() as worker,
+        ):
             hello = read_frame(await _read_frame(reader))
             assert isinstance(hello, wire.Hello)
             if before := self._tasks.get(hello.name):
                 before.cancel()
                 await asyncio.wait([before])
-            task = self._tasks[hello.name] = asyncio.create_task(self._carry(hello, reader, writer))
+            if hello.name in self._retired:  # Its death has overtaken its hello, and no verdict would come.
+                return
+            task = self._tasks[hello.name] = asyncio.create_task(self._carry(hello, reader, worker))
             try:
                 await task
             except PipelineError as error:
@@ -114,18 +131,17 @@ class Relay:
                 if self._tasks.get(hello.name) is task:
                     del self._tasks[hello.name]
 
-    async def _carry(self, hello: wire.Hello, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    async def _carry(self, hello: wire.Hello, reader: asyncio.StreamReader, worker: socket.socket) -> None:
         connection, welcome = await self._dialler.dial(hello)
         try:
             if welcome != self._welcome:
                 raise Outdated(f"the server's settings for {hello.stage} have changed")
-            writer.transport.set_write_buffer_limits(_MOST_BUFFERED)
             self._connections.add(connection)
             verdict = self._verdicts[hello.name] = self._loop.create_future()
             pinged = asyncio.Event()
             pumps = (
                 _upward(reader, connection, verdict),
-                _downward(connection, writer, pinged),
+                _downward(connection, worker, pinged),
                 self._pong(hello.name, connection, pinged),
             )
             await _until_one_ends(*pumps)
@@ -137,7 +153,6 @@ class Relay:
             self._verdicts.pop(hello.name, None)
             self._connections.discard(connection)
             connection.transport.abort()
-            writer.transport.abort()  # What the worker has not read is void.
 
     async def _pong(self, name: str, connection: ClientConnection, pinged: asyncio.Event) -> None:
         """Also unasked, as a ping may be stuck behind what a busy worker has yet to read."""
@@ -165,16 +180,16 @@ async def _upward(
     await connection.send(frame_of(await verdict))
 
 
-async def _downward(connection: ClientConnection, writer: asyncio.StreamWriter, pinged: asyncio.Event) -> None:
+async def _downward(connection: ClientConnection, worker: socket.socket, pinged: asyncio.Event) -> None:
+    loop = asyncio.get_running_loop()
     while True:
         async with asyncio.timeout(SILENT_SECONDS):
             frame = await connection.recv(decode=False)
         if kind_of(frame) is wire.Ping:
             pinged.set()
-        elif not writer.is_closing():
-            writer.write(with_length(frame))
+        else:
             with contextlib.suppress(OSError):
-                await writer.drain()
+                await loop.sock_sendall(worker, with_length(frame))
 
 
 async def _until_one_ends(*pumps: Coroutine[Any, Any, None]) -> None:

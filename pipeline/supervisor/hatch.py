@@ -43,7 +43,7 @@ class Hatch:
         self._selector.unregister(peer)
         try:
             self._ask(msgspec.json.decode(peer.recv(_LONGEST_REQUEST), type=Request), answer)
-        except (OSError, ValueError):
+        except (OSError, msgspec.DecodeError):
             peer.close()
         return True
 
@@ -56,7 +56,7 @@ def ask_for_reload(path: Path, request: Request) -> Reply | None:
         return None
     except OSError as error:
         raise PipelineError(f"cannot open {path} ({error.strerror}); only the folder's owner can reload.") from None
-    with peer, peer.makefile("rb") as stream, contextlib.suppress(OSError, ValueError):
+    with peer, peer.makefile("rb") as stream, contextlib.suppress(OSError, msgspec.DecodeError):
         peer.sendall(msgspec.json.encode(request))
         return msgspec.json.decode(stream.read(), type=Reply)
     return Reply(False, "it stopped before the reload was done.")

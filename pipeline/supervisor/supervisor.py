@@ -88,7 +88,9 @@ class Supervisor:
                 self._fill_posts(now)
                 self._crew.share_cores(now)
             self._crew.show_readiness(is_draining=self._is_draining)
-            self._error = self._error or self._janitor.fatal
+            # Once it is leaving, a server that is gone or has changed is no failure, and no reason to start again.
+            if not (self._is_draining and isinstance(self._janitor.fatal, SetupError)):
+                self._error = self._error or self._janitor.fatal
             if os.getpid() == 1:
                 reap_orphans({pid for _, tenure in self._tenures() for pid in tenure.child.pids})
             if self._tenures() or not self._is_draining:

@@ -7,7 +7,7 @@ import threading
 
 class Cable:
     def __init__(self, port, tls=None):
-        self.is_silent = False
+        self.is_silent, self.calls = False, 0
         self._target, self._writers = port, []
         self._loop = asyncio.new_event_loop()
         self._server = self._loop.run_until_complete(asyncio.start_server(self._carry, "127.0.0.1", 0, ssl=tls))
@@ -41,6 +41,7 @@ class Cable:
 
     async def _carry(self, reader, writer):
         self._writers.append(writer)
+        self.calls += 1
         with contextlib.suppress(OSError):
             far_reader, far_writer = await asyncio.open_connection("127.0.0.1", self._target)
             self._writers.append(far_writer)

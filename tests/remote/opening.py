@@ -141,7 +141,9 @@ class Remote:
             stage = list(self._config.stages)[worker.stage]
             hello = Hello(worker.name, stage, {"file": "digest"}, "cpu", self._ahead)
             folder = Path(self._config.state, "remote", worker.name)
-            self.queues[worker.name] = queue = RemoteQueue(self._relay(stage), hello, folder, lambda: None)
+            self.queues[worker.name] = queue = RemoteQueue(
+                self._relay(stage), hello, folder, lambda: None, lambda: False
+            )
             self._stack.callback(queue.close)
         return self.queues[worker.name]
 

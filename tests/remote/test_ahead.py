@@ -1,11 +1,13 @@
 """Batches that the gateway sends before they are asked for."""
 
 import contextlib
+import fcntl
 from functools import partial
 
 import pytest
 
-from pipeline.core.records import Batch, Report
+from pipeline.core.files import File
+from pipeline.core.records import Batch, Example, Report
 from pipeline.core.states import Cause, Code, Loss
 from tests.index.rig import Rig, Take, stages, values
 from tests.remote.opening import Remote
@@ -73,3 +75,35 @@ def test_registering_again_gives_everything_back(rig):
     rig.index.register(worker)
     assert rig.depths() == [(5, 0)]
     assert rig.index.wait(worker, 0.01) is None
+
+
+def test_a_result_that_is_still_on_its_way_is_not_blamed_for_the_next_batch(rig, tmp_path):
+    ids = [rig.submit(value) for value in (b"a", b"b", bytes(3_000_000))]
+    worker, batch = rig.hold(most=1)
+    until(lambda: rig.depths() == [(0, 3)])
+    with open(next(tmp_path.rglob("write.lock"))) as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        rig.index.heartbeat(worker)  # The gateway waits for the lock, and reads no more.
+        assert values(rig.index.finish(worker, batch, Report([bytes(1_900_000)], 0.1), Take(1))) == [b"b"]
+        rig.index.queues[worker.name].close()
+    rig.index.relays["one"].retire(worker.name, 0, Loss(Cause.CRASHED, "died"), replaced=True)
+    until(lambda: not rig.index.workers())
+    assert statuses(rig, ids) == ["succeeded", "failed", "queued"]
+
+
+def test_a_fetched_file_goes_with_its_batch_also_after_the_example_has_had_one(rig):
+    keys = []
+    for stage in (0, 1):
+        key, draft = rig.index.files.create()
+        draft.write_bytes(b"content")
+        rig.index.direct.leave_example(stage, Example([b"a"]), [File(key, "a.txt")])
+        keys.append(key)
+    worker = rig.worker()
+    files = rig.index.queues[worker.name].files
+    examples = files.path(keys[0])
+    rig.submit(b"a")
+    batch = rig.index.claim(worker, Take(1))
+    batches = files.path(keys[1])
+    assert batches.read_bytes() == b"content"
+    rig.finish(worker, batch)
+    assert (examples.exists(), batches.exists()) == (True, False)

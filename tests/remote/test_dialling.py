@@ -209,8 +209,9 @@ def test_with_no_worker_keys_the_door_is_shut(serve):
 
 def test_it_reconnects_with_its_model_loaded_and_a_late_finish_does_not_count(serve, apart, cable):
     server = start(serve, attempts=1)
-    wire = cable(server)
-    worker = apart.dialling(server, "predictor_2", url=f"ws://127.0.0.1:{wire.port}")
+    wire, folder = cable(server), apart.copy(server, "predictor_2")
+    (folder / "config.yaml").write_text("drain: 1h")
+    worker = apart.dialling(server, "predictor_2", url=f"ws://127.0.0.1:{wire.port}", folder=folder)
     id = server.submit([{"hold": "gate"}])
     [pid] = worker.wait_until_held("gate")
     wire.cut()
@@ -228,6 +229,11 @@ def test_it_reconnects_with_its_model_loaded_and_a_late_finish_does_not_count(se
     server = serve(ready=False)
     wire.lead_to(port_of(server))
     assert server.result(server.submit([{}]))["outputs"] == worker.notes("loads") == [pid]
+
+    before, wire.is_silent = wire.calls, True
+    wire.cut()
+    until(lambda: wire.calls > before)
+    assert worker.stop() == 0  # Long before the drain's end.
 
 
 def test_other_settings_on_the_server_start_the_workers_again(serve, apart):

@@ -1,5 +1,6 @@
 """One remote worker's stand-in at the index: it does what the worker asks, and keeps it supplied with batches."""
 
+import math
 import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -52,6 +53,11 @@ class Proxy:
         return self._is_waiting and self._has_room
 
     @property
+    def until_claim(self) -> float:
+        """The seconds until `supply` has something to do, if no bell rings."""
+        return self.claim_at - time.monotonic() if self._ahead and self.wants_work else math.inf
+
+    @property
     def _has_room(self) -> bool:
         if self.is_stopping or self._is_dismissed:
             return False
@@ -65,7 +71,7 @@ class Proxy:
             self._send(frames_of(wire.Ring()))
 
     def supply(self) -> None:
-        while self._ahead and self.wants_work and time.monotonic() >= self.claim_at:
+        while self.until_claim <= 0:
             self._pass_on(self._queue.claim(self._worker, self._mirror))
 
     def take(self, message: wire.Message, attachments: Sequence[Buffer]) -> None:

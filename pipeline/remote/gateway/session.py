@@ -58,10 +58,7 @@ class Session:
         except DiskFull:
             proxy.claim_at = time.monotonic() + _TICK
         self._keep_alive()
-        left = proxy.claim_at - time.monotonic()
-        if line.exchange(
-            left if proxy.wants_work and 0 < left < _TICK else _TICK, self._bell if proxy.wants_work else None
-        ):
+        if line.exchange(min(_TICK, proxy.until_claim), self._bell if proxy.wants_work else None):
             proxy.hear_bell()
         if time.monotonic() - line.heard_at > SILENT_SECONDS:
             raise TimeoutError
