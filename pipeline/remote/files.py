@@ -18,12 +18,13 @@ class RemoteFiles:
         self._spoilt: set[str] = set()
 
     def create(self, key: str | None = None) -> tuple[str, Path]:
+        self._folder.mkdir(0o700, parents=True, exist_ok=True)
         path = self._place(key := key or os.urandom(12).hex(), "draft")
         path.touch(0o600)
         return key, path
 
     def require_room(self, size: int, *, for_new_job: bool) -> None:
-        if shutil.disk_usage(self._place("", "draft").parent).free < size:
+        if shutil.disk_usage(next(filter(Path.exists, self._folder.parents))).free < size:
             raise DiskFull("the disk of the worker's state folder is full")
 
     def path(self, key: str) -> Path:
@@ -47,6 +48,7 @@ class RemoteFiles:
         partial = self._place(piece.key, "partial")
         try:
             if piece.key not in self._spoilt:
+                self._folder.mkdir(0o700, parents=True, exist_ok=True)
                 with partial.open("ab") as stream:
                     stream.write(piece.data)
                 if not piece.data:
@@ -66,5 +68,4 @@ class RemoteFiles:
             path.unlink()
 
     def _place(self, key: str, kind: str) -> Path:
-        self._folder.mkdir(0o700, parents=True, exist_ok=True)
         return self._folder / f"{key}.{kind}"

@@ -1,0 +1,31 @@
+import errno
+import os
+
+import pytest
+
+from pipeline.core.files import File
+from pipeline.index.contract import DiskFull
+from pipeline.remote.files import RemoteFiles
+from pipeline.remote.protocol.messages import Piece
+from pipeline.stage.shelf import Shelf
+
+KEY = "a" * 24
+
+
+def test_a_disk_too_full_for_its_folder_is_no_fault_of_the_input(tmp_path, monkeypatch):
+    def fetch(key):
+        files.take(Piece(key, b"content"))
+        files.take(Piece(key, b""))
+
+    def refuse(*arguments):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    files = RemoteFiles(tmp_path / "passing" / "worker", fetch)
+    shelf = Shelf(files)
+    with monkeypatch.context() as full:
+        full.setattr(os, "mkdir", refuse)
+        with pytest.raises(DiskFull):
+            shelf.lend(File(KEY, "in.txt"))
+        with pytest.raises(DiskFull), shelf.new_file("out.txt", 1):
+            pass
+    assert shelf.lend(File(KEY, "in.txt")).read_bytes() == b"content"
