@@ -70,22 +70,30 @@ def test_a_key_that_is_withdrawn_ends_a_running_worker(serve, apart):
     assert worker.process.wait(PATIENCE) == 1 and "none of the server's worker_keys" in worker.log
 
 
-def test_ranks_on_several_machines_meet_over_tcp_and_again_after_a_fault(serve, apart):
-    server = start(serve)
+def launch(server, apart, source=GATHERING):
+    """Two ranks, as Open MPI starts them on two machines."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     shared = {"PIPELINE_WORKER_KEY": KEY, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port - 1)}
     shared |= {"OMPI_COMM_WORLD_SIZE": "2", "OMPI_COMM_WORLD_LOCAL_RANK": "0", "OMPI_COMM_WORLD_LOCAL_SIZE": "1"}
-    ranks = [
-        apart.beside(
-            apart.copy(server, "predictor_2"),
-            "predictor_2",
-            "--connect",
-            server.url,
-            env=shared | {"OMPI_COMM_WORLD_RANK": rank},
-        )
-        for rank in "01"
-    ]
+    for rank in "01":
+        folder, env = apart.copy(server, "predictor_2"), shared | {"OMPI_COMM_WORLD_RANK": rank}
+        (folder / "predictor_2.py").write_text(source)
+        yield apart.beside(folder, "predictor_2", "--connect", server.url, env=env)
+
+
+def test_ranks_under_a_launcher_may_take_long_over_their_first_call(serve, apart):
+    server = start(serve, timeout=10)
+    compiling = "import functools, time\nonce = functools.cache(lambda: time.sleep(23))\n"
+    leader, follower = launch(server, apart, compiling + "def predictor(inputs):\n    return once() or inputs\n")
+    leader.wait_for_log("serving predictor_2")
+    assert server.result(server.submit(["a+b"]))["outputs"] == [["a", "b"]]
+    assert follower.log.count("loading (pid") == 1
+
+
+def test_ranks_on_several_machines_meet_over_tcp_and_again_after_a_fault(serve, apart):
+    server = start(serve)
+    ranks = list(launch(server, apart))
     for fault in ("die0", "die1"):
         assert codes(server.result(server.submit([fault]))) == ["worker_crashed"]
         assert server.result(server.submit(["a+b"]))["outputs"] == ["old a b"]

@@ -1,6 +1,7 @@
 """The loop of every rank but 0: make the calls that it is told to, and say only whether they raised."""
 
 import contextlib
+import math
 import queue
 import shutil
 import threading
@@ -26,6 +27,7 @@ class Follower:
         threading.Thread(target=self._listen, args=(self._leader,), name="ranks", daemon=True).start()
         self._files = Path(brief.scratch)
         self._generator: Generator[object, None, object] | None = None
+        self._is_warm_up = False
         name = list(brief.config.stages)[brief.stage]
         self._model = loading.Model(name, loading.import_stage(Path(brief.code), name))
         link.pulse.cells[Pulse.LOADED] = link.pulse.cells[Pulse.SERVING] = time.monotonic()
@@ -54,9 +56,11 @@ class Follower:
     def _obey(self, order: Word | bytes) -> Word | Failure | None:
         """Returns the answer, if the order has ended a call."""
         try:
+            is_warm_up, self._is_warm_up = self._is_warm_up, order is Word.WARM_UP
             if isinstance(order, bytes):
-                if self._link.pulse.cells[Pulse.BATCHES]:  # The first call may compile the model.
-                    self._link.pulse.begin_call(1)
+                self._link.pulse.begin_call(1)
+                if is_warm_up:  # It is in a call, so its silence is no fault, but that call has no timeout.
+                    self._link.pulse.cells[Pulse.CALL_BEGAN] = math.inf
                 self._link.pulse.cells[Pulse.BATCHES] += 1
                 name, inputs, batch_size, params = calls.unpacked(order, self._files)
                 self._generator = calls.steps_of(

@@ -9,7 +9,7 @@ from multiprocessing.connection import Connection, wait
 from types import ModuleType
 from typing import Any, NoReturn
 
-from pipeline.core.link import OUT_OF_MEMORY_EXIT, Link
+from pipeline.core.link import OUT_OF_MEMORY_EXIT, Link, Pulse
 from pipeline.core.states import Code, Failure
 from pipeline.stage.faults import failure_of
 from pipeline.stage.loading import Model
@@ -28,6 +28,12 @@ class Followers:
         self._raised: tuple[float, int, Failure] | None = None
         self._is_parting = False
         threading.Thread(target=self._listen, name="ranks", daemon=True).start()
+
+    def begin(self, call: bytes) -> None:
+        cells = self._link.pulse.cells
+        if not cells[Pulse.SERVING] and not cells[Pulse.CALL_CPU]:
+            self.tell(Word.WARM_UP)
+        self.tell(call)
 
     def tell(self, order: Word | bytes) -> None:
         for rank, peer in enumerate(self._peers, 1):
@@ -82,7 +88,7 @@ class GroupModel(Model):
         followers.agree(None)
 
     def call(self, name: str, inputs: list[Any], batch_size: int, params: Callable[[], object]) -> Any:
-        self._followers.tell(calls.packed((name, inputs, batch_size, params())))
+        self._followers.begin(calls.packed((name, inputs, batch_size, params())))
         with self._ending_on_error():
             returned = super().call(name, inputs, batch_size, params)
         if generator := calls.steps_of(self, returned):

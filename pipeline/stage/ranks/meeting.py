@@ -19,6 +19,8 @@ _PATIENCE = 5.0
 class Word(Enum):
     """Rank 0 also sends calls, and the others the `Failure` of one that raised."""
 
+    WARM_UP = auto()
+    """The call that follows may compile the model, and takes what it needs."""
     NEXT = auto()
     CLOSE = auto()
     GOODBYE = auto()
@@ -44,9 +46,10 @@ def meet(ranks: Ranks) -> list[Connection]:
 
 
 def _dial(ranks: Ranks) -> socket.socket:
+    if not isinstance(place := ranks.place, str):
+        print("looking for rank 0 at {} port {}".format(*place))
     while True:
         with contextlib.suppress(OSError):
-            place = ranks.place
             peer = sockets.connect(place) if isinstance(place, str) else socket.create_connection(place)
             peer.sendall(_password(ranks) + ranks.rank.to_bytes(4))
             return _prompt(peer)
@@ -57,6 +60,8 @@ def _gather(ranks: Ranks) -> list[socket.socket]:
     met: dict[int, socket.socket] = {}
     password = _password(ranks)
     with _listen(ranks.place) as listener:
+        if not isinstance(ranks.place, str):  # A machine's own name often means a loopback address to it.
+            print("waiting for the other ranks at {} port {}".format(*listener.getsockname()))
         while len(met) < ranks.size - 1:
             peer, _ = listener.accept()
             peer.settimeout(_PATIENCE)
