@@ -61,7 +61,7 @@ class Formula(Struct, frozen=True, gc=False):
         )
 
 
-def fit(samples: Sequence[Sample], weights: Sequence[float]) -> Formula:
+def fit(samples: Sequence[Sample], weights: Sequence[float], known_cut: int = UNCUT) -> Formula:
     """The simplest formula that explains the samples.
 
     Errors are relative to the measured time, which bounds the pull of a slow outlier however slow it is.
@@ -71,7 +71,7 @@ def fit(samples: Sequence[Sample], weights: Sequence[float]) -> Formula:
         return _best_shape(samples, weights, [_PLAIN], UNCUT)[1]
     doubt, formula = _best_shape(samples, weights, [_PLAIN, *_SIZED], UNCUT)
     if formula.pads or formula.per_byte:
-        for cut in {lengths[len(lengths) * tenths // 10] for tenths in (4, 6, 8)}:
+        for cut in {known_cut, *(lengths[len(lengths) * tenths // 10] for tenths in (4, 6, 8, 9))} - {UNCUT}:
             cut_doubt, cut_formula = _best_shape(samples, weights, _SIZED[:-1], cut)
             if cut_doubt < doubt:
                 doubt, formula = cut_doubt, cut_formula

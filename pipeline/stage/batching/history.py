@@ -1,6 +1,9 @@
 """Which measurements to believe and keep, and when to learn from them again."""
 
 from collections.abc import Sequence
+from statistics import median
+
+from msgspec.structs import replace
 
 from pipeline.stage.batching.costs import FRESH, Costs, learn
 from pipeline.stage.batching.formula import OVERHEAD, Sample
@@ -73,11 +76,22 @@ class History:
         self._slower = ratio > 1
         self._surprises.append(sample)
         if len(self._surprises) == _CHANGE:
-            self.samples, self._surprises = self._surprises, []
+            self.samples, self._surprises = self._rescaled() + self._surprises, []
             self.changed_at = self.clock
             self._calls = 0
             self._refit()
         return True
+
+    def _rescaled(self) -> list[Sample]:
+        """What is kept over a change. Batches in arrival order hide padding, so once forgotten it is slow to be found.
+
+        Most changes are in the machine's speed, and leave the shape of the cost as it was.
+        """
+        costs = self.costs
+        if not costs.formula.pads:
+            return []
+        ratio = median(new.seconds / costs.predict(new.count, new.longest, new.total) for new in self._surprises)
+        return [replace(old, seconds=ratio * old.seconds, at=min(old.at, self.clock - FRESH)) for old in self.samples]
 
     def _settle_surprises(self) -> None:
         """The run was no change of cost. Keep its calls, except a wild one that has no recent like."""
@@ -91,7 +105,7 @@ class History:
 
     def _refit(self) -> None:
         self.samples = _thin(self.samples)
-        self.costs = learn(self.samples, self.clock, self._most)
+        self.costs = learn(self.samples, self.clock, self._most, self.costs.formula.cut)
         self._largest = max(sample.count for sample in self.samples)
         self._unfitted_seconds = 0.0
         self._next_fit = self._calls * 3 // 2 + 1
