@@ -44,6 +44,18 @@ def quadratic(lengths, progress, rng):
     return 2 * MS + len(lengths) * (0.1 * MS + 0.00005 * MS * min(512, max(lengths)) ** 2)
 
 
+def truncating(lengths, progress, rng):
+    """A text model on a CPU: it pads, reads 256 tokens at most, and is slower once a batch outgrows the cache."""
+    longest = min(256, max(lengths))
+    area = len(lengths) * longest
+    return (1.5 * MS + area * (0.09 + 0.0002 * longest) * MS * (1 + min(1, area / 6000))) * rng.lognormvariate(0, 0.1)
+
+
+def with_a_neighbour(cost):
+    """On a machine that other work slows down, every so often."""
+    return lambda lengths, progress, rng: cost(lengths, progress, rng) * (1, 2.5, 1, 1.5)[int(progress * 16) % 4]
+
+
 def crowded(lengths, progress, rng):
     """Past a cache's worth, each input costs twice as much."""
     return 4 * MS + MS * len(lengths) * (1 if len(lengths) <= 12 else 2)

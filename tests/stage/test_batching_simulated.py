@@ -73,6 +73,12 @@ def test_grouping_by_size_beats_any_fixed_setting_on_a_padding_model():
     assert merit(scenario) > 1.5 * best_fixed(scenario, (1, 2, 4, 8, 16, 64))[0]
 
 
+@pytest.mark.parametrize(("disturb", "share"), [(lambda cost: cost, 0.9), (simulation.with_a_neighbour, 0.8)])
+def test_a_deep_queue_does_not_tempt_it_into_large_batches_that_pad(disturb, share):
+    scenario = Scenario([light, disturb(simulation.truncating)], callers=16, inputs=32, seconds=30.0, runs=3)
+    assert merit(scenario) >= share * best_fixed(scenario, (1, 4), (0.0,))[0]
+
+
 def test_waiting_stops_soon_after_the_other_callers_leave():
     busy = Simulation(Scenario([flat], callers=32, seconds=1.0))
     assert busy.run().waits > 0

@@ -8,7 +8,7 @@ from statistics import fmean, median_low
 
 from msgspec import Struct
 
-from pipeline.stage.batching.formula import OVERHEAD, UNCUT, Formula, Sample, fit
+from pipeline.stage.batching.formula import OVERHEAD, Formula, Sample, fit
 
 FRESH = 4.0
 """The age, on the clock of `History`, up to which a measurement needs no checking."""
@@ -50,12 +50,12 @@ class Costs(Struct, frozen=True):
 UNKNOWN = Costs(Formula(), (1.0, 1.0), (0.0, OVERHEAD), (), 0.0)
 
 
-def learn(samples: Sequence[Sample], clock: float, most: int, known_cut: int = UNCUT) -> Costs:
+def learn(samples: Sequence[Sample], clock: float, most: int, before: Formula | None = None) -> Costs:
     """Costs for batches of up to `most` inputs."""
     if not samples:
         return UNKNOWN
     weights = [max(0.2, 1 - (clock - sample.at) / (2 * FRESH)) for sample in samples]
-    formula = fit(samples, weights, known_cut)
+    formula = fit(samples, weights, before)
     misses: defaultdict[int, list[float]] = defaultdict(list)
     for sample in samples:
         misses[sample.count].append(log(sample.seconds / formula.seconds(sample.count, sample.longest, sample.total)))

@@ -16,6 +16,7 @@ _EARLY_ALLOWANCE = 0.08
 _FIT_SECONDS = 0.001
 _LEAST_SORTED = 8
 """Smaller batches differ enough in their longest record without help."""
+_FIRST_SHORT = FRESH / 64
 _WORTHWHILE = 0.95
 _NEARLY = 1.25
 """While the smallest trusted count does this well, the curve may rise again below it."""
@@ -49,12 +50,12 @@ class Explorer:
     def __init__(self) -> None:
         self._credit = 0.0
         self._next_short = 0.0
-        self._short_interval = FRESH / 64
+        self._short_interval = _FIRST_SHORT
 
     def earn(self, seconds: float, since_change: float) -> None:
         """`since_change` is on the clock of `History`."""
         if not since_change:
-            self._credit = seconds
+            self._credit, self._next_short, self._short_interval = seconds, 0.0, _FIRST_SHORT
         allowance = _EARLY_ALLOWANCE if since_change < FRESH else _ALLOWANCE
         # Savings are capped, or a long calm would pay for a long run of bad batches.
         self._credit = min(seconds, self._credit + seconds * allowance)

@@ -20,6 +20,7 @@ _SIZED = (
     (*_PLAIN, _PADDED, _SQUARE, _CROWDING),
     (*_PLAIN, _BYTE),
 )
+_LOYALTY = 2.0
 _PRECISION = 0.03
 """No timing is better than this share of itself, so a closer fit earns nothing."""
 
@@ -61,18 +62,24 @@ class Formula(Struct, frozen=True, gc=False):
         )
 
 
-def fit(samples: Sequence[Sample], weights: Sequence[float], known_cut: int = UNCUT) -> Formula:
+def fit(samples: Sequence[Sample], weights: Sequence[float], before: Formula | None = None) -> Formula:
     """The simplest formula that explains the samples.
 
-    Errors are relative to the measured time, which bounds the pull of a slow outlier however slow it is.
+    Errors are relative to the measured time, which bounds the pull of a slow outlier however slow it is. What the
+    formula `before` knew is not given up lightly: without padding or its cut, the next batches could be very dear.
     """
+    before = before or Formula()
     lengths = sorted(sample.longest for sample in samples)
     if len(samples) < 6 or lengths[-1] <= 1.2 * lengths[0]:
         return _best_shape(samples, weights, [_PLAIN], UNCUT)[1]
     doubt, formula = _best_shape(samples, weights, [_PLAIN, *_SIZED], UNCUT)
+    if before.pads and not formula.pads:
+        padded_doubt, padded = _best_shape(samples, weights, _SIZED[:-1], UNCUT)
+        doubt, formula = (padded_doubt, padded) if padded_doubt < _LOYALTY * doubt else (doubt, formula)
     if formula.pads or formula.per_byte:
-        for cut in {known_cut, *(lengths[len(lengths) * tenths // 10] for tenths in (4, 6, 8, 9))} - {UNCUT}:
+        for cut in {before.cut, *(lengths[len(lengths) * tenths // 10] for tenths in (4, 6, 8, 9))} - {UNCUT}:
             cut_doubt, cut_formula = _best_shape(samples, weights, _SIZED[:-1], cut)
+            cut_doubt /= _LOYALTY**0.25 if cut == before.cut else 1
             if cut_doubt < doubt:
                 doubt, formula = cut_doubt, cut_formula
     return formula

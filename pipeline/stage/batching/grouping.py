@@ -3,9 +3,13 @@
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
+from math import inf
 
 from pipeline.core.backlog import Backlog
 from pipeline.stage.batching.costs import Costs
+
+_AMORTISED = 25
+"""A batch that takes this many times the fixed cost has little to gain by growing, and much to lose by a wrong guess."""
 
 
 def neighbours(costs: Costs, backlog: Backlog, least: int, most: int, pressure: float) -> Sequence[int]:
@@ -20,10 +24,14 @@ def neighbours(costs: Costs, backlog: Backlog, least: int, most: int, pressure: 
     work = [(linear + square * length) * length for length in lengths]
 
     def waste(count: int, longest: int, useful: float) -> float:
-        seconds = costs.predict(count, longest, 0)
-        return (seconds - useful) / count + seconds / pressure
+        smooth = formula.seconds(count, longest, 0)
+        if count > least and smooth > _AMORTISED * formula.fixed:
+            return inf
+        seconds = smooth * costs.corrections[min(count, costs.reach)]
+        # A count that happened to measure fast must not seem to do work for nothing.
+        return max(seconds - useful, (smooth - useful) / 2) / count + seconds / pressure
 
-    best = float("inf")
+    best = inf
     take: Sequence[int] = range(least)
     if least <= urgent:
         # Of equal lengths the oldest sort last, because a batch is filled downwards from its longest.
@@ -53,7 +61,8 @@ def short_records(backlog: Backlog, most: int) -> Sequence[int]:
     In arrival order nearly every batch holds a long record, so that padding looks like a cost for each input.
     """
     sizes = backlog.sizes[: backlog.urgent]
-    half = max(sizes[:most]) // 2
+    # Half of the longest may still be more than the model reads.
+    half = min(max(sizes[:most]) // 2, sorted(sizes)[len(sizes) // 3])
     if sizes[0] > half:
         return ()
     return [position for position, size in enumerate(sizes) if size <= half][:most]

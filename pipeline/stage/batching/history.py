@@ -105,7 +105,7 @@ class History:
 
     def _refit(self) -> None:
         self.samples = _thin(self.samples)
-        self.costs = learn(self.samples, self.clock, self._most, self.costs.formula.cut)
+        self.costs = learn(self.samples, self.clock, self._most, self.costs.formula)
         self._largest = max(sample.count for sample in self.samples)
         self._unfitted_seconds = 0.0
         self._next_fit = self._calls * 3 // 2 + 1
