@@ -61,10 +61,11 @@ def test_the_next_in_a_seat_frees_at_once_what_a_killed_one_held(serve, apart):
     assert successor.process.wait(PATIENCE) == 0
 
 
-def test_a_worker_needs_none_of_the_servers_secrets_but_the_same_stages(serve, apart):
-    server = serve(ECHO, config={"api_keys": ["${API_KEY}"]}, flags=["--no-workers"], env={"API_KEY": "k"}, ready=False)
+def test_each_process_needs_only_its_own_secrets_but_the_same_stages(serve, apart):
+    config = {"api_keys": ["${API_KEY}"], "stages": {"predictor_1": {"env": {"TOKEN": "${MODEL_TOKEN}"}}}}
+    server = serve(ECHO, config=config, flags=["--no-workers"], env={"API_KEY": "k"}, ready=False)
     server.wait_for_log("ready at")
-    apart.beside(server.folder, "predictor_1")
+    apart.beside(server.folder, "predictor_1", env={"MODEL_TOKEN": "t"})
     server.wait_until_ready()
     (server.folder / "predictor_2.py").write_text(ECHO)
     other = apart.beside(server.folder, "predictor_2")

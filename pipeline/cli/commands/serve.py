@@ -1,6 +1,7 @@
 """`pipeline serve`."""
 
 import contextlib
+import os
 import shlex
 import socket
 from collections.abc import Iterator
@@ -9,9 +10,11 @@ from pathlib import Path
 import click
 from msgspec.structs import replace
 
-from pipeline.cli.running import BOOTSTRAP, log_for, read_folder, supervise, with_workers
+from pipeline.cli.running import BOOTSTRAP, log_for, supervise, with_workers
 from pipeline.core.config import Config
+from pipeline.core.folder import find_folder
 from pipeline.core.link import Ready
+from pipeline.core.settings.load import load_config
 from pipeline.core.sockets import OWNER_SOCKET, WORKER_SOCKET
 from pipeline.supervisor import premises
 from pipeline.supervisor.crew import Crew, profiles_of
@@ -29,7 +32,8 @@ from pipeline.supervisor.plan import Doors, Plan
 @click.option("--log-format", metavar="[text|json]", help="The default is text.")
 def serve(path: Path, cancel_unfinished: bool, no_workers: bool, watch: bool, **flags: str | None) -> None:
     """Serve the predictors in FOLDER over HTTP, until Ctrl-C or SIGTERM."""
-    folder, config = read_folder(path, flags)
+    folder = find_folder(path)
+    config = load_config(folder, flags, os.environ, runs=lambda _, stage: stage.workers > 0 and not no_workers)
     state = Path(config.state)
     config = with_workers(config, lambda _, workers: 0 if no_workers else workers)
     config = replace(config, worker_socket=config.worker_socket or str(state / WORKER_SOCKET))

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from pipeline.cli import dialling_in
 from pipeline.cli.running import BOOTSTRAP, log_for, supervise, with_workers
-from pipeline.core.config import Config
+from pipeline.core.config import Config, StageConfig
 from pipeline.core.errors import SetupError
 from pipeline.core.folder import Folder, find_folder
 from pipeline.core.settings.load import load_config
@@ -38,6 +38,9 @@ class _Order(Struct, frozen=True):
     ahead: int
     ready_file: Path | None
     watch: bool
+
+    def runs(self, name: str, stage: StageConfig) -> bool:
+        return name == self.stage
 
 
 @click.command(epilog="Example: pipeline worker my-model --stage predictor_2 --connect ws://server:8080")
@@ -86,7 +89,7 @@ def worker(
     if connect is None:
         if ca_file or no_reconnect:
             raise click.UsageError("--ca-file and --no-reconnect go with --connect.")
-        _run(order, load_config(folder, flags, os.environ, _INDEX_KEYS), None)
+        _run(order, load_config(folder, flags, os.environ, _INDEX_KEYS, order.runs), None)
         return
     log = Log(sys.stdout, [order.stage], as_json=load_config(folder, flags, os.environ, _OWN_KEYS).log_format == "json")
     tell = partial(log.write, OWN)
@@ -95,7 +98,7 @@ def worker(
         # This machine may have only its own stage's file, and the same config.yaml as the server.
         known = replace(folder, stages=tuple(dict.fromkeys((*folder.stages, *welcome.stages))))
         config = dialling_in.as_the_server_has_it(
-            load_config(known, flags, os.environ, _REMOTE_KEYS), order.stage, welcome
+            load_config(known, flags, os.environ, _REMOTE_KEYS, order.runs), order.stage, welcome
         )
         try:
             _run(order, config, (dialler, welcome))

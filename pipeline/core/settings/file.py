@@ -30,7 +30,7 @@ Entries = dict[str, tuple[Node, Node]]
 
 
 def read_file(
-    folder: Folder, schema: Section, environ: Mapping[str, str], unread: Collection[str]
+    folder: Folder, schema: Section, environ: Mapping[str, str], unread: Collection[KeyPath]
 ) -> tuple[dict[KeyPath, Setting], set[str]]:
     """Returns the settings, and the names of the variables that they read."""
     path = Path(folder.root, CONFIG_FILE)
@@ -65,7 +65,9 @@ def _refuse_misplaced(other: Path, path: Path, schema: Section) -> None:
 
 
 class _Reader:
-    def __init__(self, file: str, schema: Section, environ: Mapping[str, str], unread: Collection[str] = ()) -> None:
+    def __init__(
+        self, file: str, schema: Section, environ: Mapping[str, str], unread: Collection[KeyPath] = ()
+    ) -> None:
         self.unread = unread
         self.file = file
         self.schema = schema
@@ -99,7 +101,7 @@ class _Reader:
             member = schema.get(name)
             if member is None:
                 raise SetupError(f"{self.where(key_node)}: {self.unknown(path, schema, name, value)}")
-            if not path and name in self.unread:
+            if (*path, name) in self.unread:
                 items = value.value if isinstance(value, SequenceNode) else [value]
                 self.variables.update(
                     v for item in items if isinstance(item, ScalarNode) for v in document.references(item.value)

@@ -1,7 +1,7 @@
 """Merges flags, variables and the file, and checks the rules that span several keys."""
 
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,15 +18,37 @@ from pipeline.core.settings.variables import read_variables
 Settings = Mapping[KeyPath, Setting]
 
 
+_PRIVATE = ("env", "health_url", "health_token")
+
+
 def load_config(
-    folder: Folder, flags: Mapping[str, object], environ: Mapping[str, str], only: Collection[str] | None = None
+    folder: Folder,
+    flags: Mapping[str, object],
+    environ: Mapping[str, str],
+    only: Collection[str] | None = None,
+    runs: Callable[[str, StageConfig], bool] | None = None,
 ) -> Config:
     """`flags` are named as the top-level keys; one that is `None` was not given.
 
-    Top-level keys that are not among `only` keep their defaults, so that their secrets need not be there.
+    What a process has no use for keeps its default, so that its secrets need not be there: top-level keys that are not
+    among `only`, and the private keys of a stage that it does not run.
     """
+    unread = {(name,) for name in schema(folder) if only is not None and name not in only}
+
+    def private(stages: Collection[str]) -> set[KeyPath]:
+        return {("stages", stage, key) for stage in stages for key in _PRIVATE}
+
+    if runs is None:
+        return _load(folder, flags, environ, unread)
+    config = _load(folder, flags, environ, unread | private(["default", *folder.stages]))
+    others = [name for name, stage in config.stages.items() if not runs(name, stage)]
+    return config if len(others) == len(config.stages) else _load(folder, flags, environ, unread | private(others))
+
+
+def _load(
+    folder: Folder, flags: Mapping[str, object], environ: Mapping[str, str], unread: Collection[KeyPath]
+) -> Config:
     keys = schema(folder)
-    unread = set() if only is None else set(keys) - set(only)
     from_file, named = read_file(folder, keys, environ, unread)
     settings = from_file | read_variables(environ, keys, named, unread) | _read_flags(flags, keys)
     top = _section(settings)

@@ -15,7 +15,7 @@ WORKER_KEY = "PIPELINE_WORKER_KEY"
 
 
 def read_variables(
-    environ: Mapping[str, str], schema: Section, named: Collection[str], unread: Collection[str]
+    environ: Mapping[str, str], schema: Section, named: Collection[str], unread: Collection[KeyPath]
 ) -> dict[KeyPath, Setting]:
     """`named` are the variables that the file reads as `${NAME}`, which may be called anything."""
     keys = flatten(schema)
@@ -30,7 +30,7 @@ def read_variables(
             if name not in named and name != WORKER_KEY:
                 _refuse_near_miss(name, paths)
         # Compose and Helm pass on a variable that has no value as an empty one.
-        elif path[0] not in unread and (text.strip() or keys[path].secret):
+        elif path[:1] not in unread and path not in unread and (text.strip() or keys[path].secret):
             settings[path] = parse_line(path, keys[path], Given(text, name, quoted(text)))
     return settings
 

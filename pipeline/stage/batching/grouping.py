@@ -9,7 +9,7 @@ from pipeline.core.backlog import Backlog
 from pipeline.stage.batching.costs import Costs
 
 _AMORTISED = 25
-"""A batch that takes this many times the fixed cost has little to gain by growing, and much to lose by a wrong guess."""
+"""A batch that takes this many times the fixed cost gains little by growing, and loses much by a wrong guess."""
 
 
 def neighbours(costs: Costs, backlog: Backlog, least: int, most: int, pressure: float) -> Sequence[int]:
