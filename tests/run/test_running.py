@@ -217,6 +217,43 @@ def test_a_run_keeps_out_a_second_and_notices_a_change_under_it(place):
     assert "was changed during the run" in running.log
 
 
+def test_a_column_of_paths_sends_the_files(place):
+    (clips := place.folder / "clips").mkdir()
+    (clips / "sub").mkdir()
+    (clips / "sub" / "a.txt").write_text("first")
+    names = ["sub/a.txt", " sub\\a.txt ", clips / "sub" / "a.txt", "late.txt", "", "sub", "x" * 5000]
+    place.input = place.folder / "clips.csv"
+    place.write(["id,path", *(f"{number},{name}" for number, name in enumerate(names))])
+    flags = ["--files-in", str(clips), "--column", "path", "--keep", "id"]
+
+    def results():
+        return [
+            line["error"]["message"] if "error" in line else (place.folder / line["output"][0]["path"]).read_text()
+            for line in place.lines
+        ]
+
+    assert "give --column" in place.run(*flags[:2], status=2)
+    assert "is no folder" in place.run("--files-in", str(place.input), status=2)
+    place.run(*flags, status=5)
+    assert results()[:5] == ["FIRST"] * 3 + [f"there is no file {clips / 'late.txt'}", "it names no file"]
+    assert [line["keep"]["id"] for line in place.lines] == list("0123456")
+
+    (clips / "late.txt").write_text("late")
+    place.run(*flags, "--retry-failed", status=5)
+    assert (results()[3], len(place.server.notes("seen"))) == ("LATE", 1)
+    (clips / "late.txt").write_text("other")
+    place.refuses("Row 4 is not the one", *flags)
+
+
+@pytest.mark.parametrize("name", ["out.csv", "out.XLSX", "out.jsonl.gz"])
+def test_an_output_is_not_written_under_another_formats_name(place, name):
+    place.write(["a"])
+    place.output = place.folder / name
+
+    assert f"name it {place.folder / 'out.jsonl'}." in place.run(status=2)
+    assert os.listdir(place.folder) == ["rows.txt"]
+
+
 def test_a_folder_of_files_with_files_for_outputs(place):
     place.input, place.output = place.folder, place.folder / "out.jsonl"
     (place.folder / "sub").mkdir()

@@ -18,6 +18,7 @@ from pipeline.cli.batch import lines
 from pipeline.core.errors import PipelineError
 
 _OUR_FILES = ".pipeline-run"
+_OTHER_FORMATS = (".csv", ".tsv", ".tab", ".xls", ".xlsx", ".parquet", ".npy", ".gz", ".zip")
 
 
 class NotOurs(PipelineError):
@@ -46,6 +47,9 @@ class Output:
         """Takes the output's place when a pass over the failed rows has ended."""
         if self._has_content() and self.about() is None:
             raise self.not_ours("was not written by `pipeline run`")
+        if path.suffix.lower() in _OTHER_FORMATS:
+            stem = path.with_suffix("")
+            raise NotOurs(f"the output is JSON Lines, not {path.suffix}; name it {stem.with_suffix('.jsonl')}.")
 
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:

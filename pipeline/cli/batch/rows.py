@@ -4,6 +4,7 @@ import difflib
 import re
 import unicodedata
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any, Protocol
 
 from msgspec import Struct
@@ -32,6 +33,7 @@ class Choices(Struct, frozen=True):
     keep: tuple[str, ...] = ()
     quotes: bool | None = None
     glob: str | None = None
+    files_in: Path | None = None
 
 
 class Row(Struct, gc=False):
@@ -41,7 +43,8 @@ class Row(Struct, gc=False):
     """Why it cannot be run."""
     keep: dict[str, Any] | None = None
     sha256: str | None = None
-    """For a file, whose `input` is its path within the folder."""
+    path: str | None = None
+    """Both are for a file, whose `input` is its name in the folder or in the row."""
 
 
 class Reader(Protocol):

@@ -1,7 +1,6 @@
 """Choosing the reader for `--input`, and the reader of folders."""
 
 import fnmatch
-import hashlib
 import os
 import re
 import zlib
@@ -9,6 +8,7 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from pipeline.cli.batch.documents import Documents
+from pipeline.cli.batch.manifests import Manifest, row_of_file
 from pipeline.cli.batch.rows import BadFile, Choices, Reader, Row
 from pipeline.cli.batch.tables import Table
 from pipeline.cli.batch.text import PlainLines, Text, printable
@@ -28,6 +28,8 @@ class Input:
         try:
             self._stamp = self._stamp_now()
             self._reader = _Folder(path, choices, ours) if path.is_dir() else _reader_of(path, choices)
+            if choices.files_in is not None:
+                self._reader = Manifest(self._reader, choices.files_in)
         except _UNREADABLE as error:
             raise self._explained(error) from None
         self.description = self._reader.description
@@ -77,7 +79,7 @@ def _refuse(choices: Choices, names: list[str], because: str) -> None:
     for name in names:
         if getattr(choices, name) not in (None, ()):
             flag = {"columns": "column", "header_line": "header-line or --no-header"}.get(name, name)
-            raise BadFile(f"{because}, so it takes no --{flag}.")
+            raise BadFile(f"{because}, so it takes no --{flag.replace('_', '-')}.")
 
 
 class _Folder:
@@ -113,11 +115,7 @@ class _Folder:
             return Row(shown, "its name is not UTF-8 text; rename it")
         if not (self._path / name).is_file():
             return Row(name, "it is a broken link, a pipe or a device")
-        try:
-            with (self._path / name).open("rb") as file:
-                return Row(name, sha256=hashlib.file_digest(file, "sha256").hexdigest())
-        except OSError as error:
-            return Row(name, f"it cannot be read: {error.strerror}")
+        return row_of_file(name, self._path / name)
 
 
 def _natural(name: str) -> tuple[list[str | int], str]:

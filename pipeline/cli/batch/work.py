@@ -5,6 +5,7 @@ import hashlib
 import time
 from collections.abc import Callable, Generator, Iterator
 from itertools import chain, islice, repeat
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -130,7 +131,7 @@ class Work:
     def _value(self, row: Row) -> Any:
         if row.problem is not None:
             return InputError(0, None, "bad_row", row.problem)
-        return self._input.path / row.input if row.sha256 else row.input
+        return Path(row.path) if row.path else row.input
 
     def _line(self, caller: Caller, number: int, row: Row, output: Any) -> bytes:
         line = lines.line_of(start := lines.opening(number, row), output)

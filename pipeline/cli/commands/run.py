@@ -62,6 +62,7 @@ def _params(context: click.Context, parameter: click.Parameter, given: str | Non
 @click.option("--no-header", is_flag=True, help="The table has none; its columns go by number.")
 @click.option("--quotes/--no-quotes", default=None, help="Whether quotes enclose a table's cells, or are just text.")
 @click.option("--glob", metavar="PATTERN", help="Take only these files of a folder, such as '*.jpg'.")
+@click.option("--files-in", metavar="FOLDER", type=_PATH, help="Each row is a path from this folder; send that file.")
 @click.option("--quiet", "-q", is_flag=True, help="Show only the summary.")
 def run(
     folder: Path | None,
