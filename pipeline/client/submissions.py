@@ -1,5 +1,6 @@
 """From a caller's values to the body of a request that can be sent any number of times."""
 
+import io
 import json
 import os
 import secrets
@@ -80,8 +81,8 @@ def check_options(options: Mapping[str, object], known: type) -> None:
 
 
 def check_inputs(inputs: object) -> None:
-    """Iterating over these would quietly give letters, keys or column names."""
-    if isinstance(inputs, str | bytes | bytearray | Mapping | os.PathLike | Upload):
+    """Iterating over these would quietly give letters, keys, column names or pieces of a file."""
+    if isinstance(inputs, str | bytes | bytearray | Mapping | os.PathLike | Upload | io.BufferedIOBase | io.RawIOBase):
         raise TypeError(f"expected a list of inputs, but got a {type(inputs).__name__}; put even one input in a list")
     if hasattr(inputs, "columns") and hasattr(inputs, "to_dict"):
         raise TypeError("expected a list of inputs, but got a data frame; pass one column, or its rows as dicts")
@@ -94,13 +95,15 @@ def pack(index: int, value: object) -> Packed:
             return Packed("file", bytes(value.content), len(value.content), value.name)
         if isinstance(value, os.PathLike):
             return _file(Path(value).absolute())
+        if isinstance(value, io.IOBase):
+            return _opened(value)
         try:
             encoded = msgspec.msgpack.encode(value, enc_hook=_plain)
         except OverflowError:
             return _as_json(index, value)
         return Packed("msgpack", encoded, len(encoded))
     except OSError as error:
-        raise InputError(index, None, "bad_input", f"cannot read {error.filename}: {error.strerror}") from None
+        raise InputError(index, None, "bad_input", f"cannot read {error.filename or 'it'}: {error.strerror}") from None
     except (TypeError, ValueError, RecursionError) as error:
         raise InputError(index, None, "bad_input", str(error)) from None
 
@@ -158,6 +161,16 @@ def _file(path: Path) -> Packed:
     return Packed("file", path, status.st_size, path.name)
 
 
+def _opened(file: io.IOBase) -> Packed:
+    """All of it, since a buffer that has just been written stands at its end."""
+    if isinstance(file, io.TextIOBase) or not file.readable():
+        raise ValueError('an open file can be sent only in the mode "rb"; open it so, or pass its Path')
+    if file.seekable():
+        file.seek(0)
+    content, name = bytes(file.read()), getattr(file, "name", None)
+    return Packed("file", content, len(content), os.path.basename(name) if name and isinstance(name, str) else "file")
+
+
 def _read(path: Path, size: int) -> Iterator[bytes]:
     try:
         with path.open("rb") as file:
@@ -193,6 +206,6 @@ def _plain(value: Any) -> Any:
         return dict(value)
     if isinstance(value, str):
         return "".join(value)
-    if isinstance(value, os.PathLike | Upload):
+    if isinstance(value, os.PathLike | Upload | io.IOBase):
         raise TypeError("a file must be a whole input; inside another value, send its bytes, or its path as a str")
     raise TypeError(f"a value of type {type(value).__qualname__} cannot be sent; send plain data, bytes or a Path")

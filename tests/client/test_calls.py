@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import io
 import itertools
 import math
 import pickle
@@ -102,6 +103,22 @@ def test_mistakes_are_named(caller, tmp_path):
         caller.predict([Upload("large", bytes(30_000_000))])
     with pytest.raises(Refused, match=r"no such job.*\(404\)"):
         caller.job("0" * 44).result()
+
+
+def test_open_files_go_up_whole(caller, tmp_path):
+    (path := tmp_path / "a.txt").write_text("ab")
+    (buffer := io.BytesIO()).write(b"cd")
+
+    with path.open("rb") as file, path.open() as text:
+        outputs = caller.predict([file, buffer])
+        with pytest.raises(TypeError, match="put even one input in a list"):
+            caller.predict(file)
+        with pytest.raises(InputError, match='only in the mode "rb"'):
+            caller.predict([text])
+    with pytest.raises(InputError, match="closed file"):
+        caller.predict([file])
+
+    assert [(output["name"], caller.read(output["copy"])) for output in outputs] == [("a.txt", b"AB"), ("file", b"CD")]
 
 
 def test_files_go_up_and_come_down(caller, tmp_path):
