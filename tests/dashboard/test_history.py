@@ -2,6 +2,7 @@ import copy
 
 import pytest
 
+from pipeline.core.bottleneck import find_bottleneck
 from pipeline.core.records import Worker
 from pipeline.core.states import State
 from pipeline.core.tally import SECONDS, Snapshot, StageNow, StageTally, Tally
@@ -54,6 +55,16 @@ def test_work_counts_for_ten_seconds(pipeline):
 def test_a_call_longer_than_the_window_is_busy_and_a_stage_without_workers_is_neither(pipeline):
     assert [pipeline.look(in_call=True).stages["a"].busy for _ in range(8)] == [1] * 8
     assert pipeline.look(workers=()).stages["a"].busy is None
+
+
+def test_the_bottleneck_goes_by_the_plot_once_two_points_agree(pipeline):
+    def kind():
+        stage = StageNow(pipeline.tally.stages[0], 0, 1, 0.0, [WORKER], {"w"})
+        return find_bottleneck([pipeline.history.as_plotted(stage)], {}).kind
+
+    kinds = [pipeline.look(in_call=in_call) and kind() for in_call in (True, False, True, True, False)]
+
+    assert kinds == ["clear", "clear", "clear", "full", "clear"]
 
 
 def test_work_done_during_an_outage_is_spread_over_it(pipeline):

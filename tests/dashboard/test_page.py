@@ -216,6 +216,11 @@ def test_jobs_are_listed_in_pages_filtered_and_found(visit, server):
     page.get_by_label("Open a job by its id").fill("no such/id")
     page.keyboard.press("Enter")
     expect(page.locator("#opened .error")).to_contain_text("There is no")
+    page.get_by_role("button", name="Close").click()
+    expect(page).not_to_have_url(re.compile("#job="))
+    page.get_by_label("Open a job by its id").fill(ids[0][:8])
+    page.keyboard.press("Enter")
+    expect(page).to_have_url(re.compile(f"#job={ids[0]}$"))
 
 
 def test_on_a_dark_phone_it_fits_and_the_plots_have_the_time_before_it_opened(visit, server):

@@ -101,6 +101,15 @@ def test_show_has_tracebacks_for_the_owner_and_not_at_a_url(server, cli):
     assert json.loads(cli("jobs", "show", id, "--url", server.url, "--key", KEY, "--json").stdout) == server.job(id)
 
 
+def test_a_job_goes_by_the_start_of_its_id_as_the_dashboard_lists_it(server, cli):
+    id = ended(server, ["bad"])
+
+    for command in ("show", "cancel", "retry"):
+        assert cli("jobs", command, id[:8], server.folder).stdout.startswith(f"Job {id}: ")
+    assert "give the whole id" in cli("jobs", "show", "0" * 16, server.folder, status=4).stderr
+    server.result(id)
+
+
 def test_what_callers_wrote_cannot_steer_the_terminal(server, cli):
     id = ended(server, [f"tell {STEERING}", f"bad {STEERING}", "naïve 日本"])
     until(lambda: "evil" in server.http.get("/notices").text, "the notice")

@@ -1,6 +1,7 @@
 """`pipeline jobs`."""
 
 import json
+import re
 import time
 from collections.abc import Callable
 from datetime import datetime
@@ -9,7 +10,7 @@ from typing import Any, get_args
 import click
 import httpx
 
-from pipeline.cli.asking import NOT_SO, Server, asks_server, segment
+from pipeline.cli.asking import NOT_SO, NotFound, Server, asks_server, segment
 from pipeline.cli.terminal import duration, moment, say, say_indented, say_json, say_table
 from pipeline.core.jobs import Status
 from pipeline.core.settings import values
@@ -19,6 +20,7 @@ from pipeline.http.replies import InputError, JobPage, JobReply
 
 _MOST_SHOWN = 10
 _LONGEST_OUTPUT = 200
+_SHORT_ID = re.compile(r"[0-9a-f]{8,16}")
 
 
 def _seconds(context: click.Context, parameter: click.Parameter, text: str | None) -> float | None:
@@ -76,7 +78,7 @@ def list_jobs(server: Server, as_json: bool, status: str | None, limit: int, ids
 @asks_server
 def show(id: str, server: Server, as_json: bool, wait: float | None) -> None:
     """Show a job: its way through the stages, its outputs, and its errors with their tracebacks."""
-    _report(server, server.ask("GET", f"/jobs/{segment(id, 'job')}"), wait, as_json)
+    _report(server, server.ask("GET", _route(server, id)), wait, as_json)
 
 
 @jobs.command(epilog="Example: pipeline jobs retry ID my-model")
@@ -85,7 +87,7 @@ def show(id: str, server: Server, as_json: bool, wait: float | None) -> None:
 @asks_server
 def retry(id: str, server: Server, as_json: bool, wait: float | None) -> None:
     """Run again the inputs that did not succeed, from the stage where each stopped."""
-    _report(server, server.ask("POST", f"/jobs/{segment(id, 'job')}/retry"), wait, as_json)
+    _report(server, server.ask("POST", f"{_route(server, id)}/retry"), wait, as_json)
 
 
 @jobs.command(epilog="Example: pipeline jobs cancel ID my-model")
@@ -93,7 +95,18 @@ def retry(id: str, server: Server, as_json: bool, wait: float | None) -> None:
 @asks_server
 def cancel(id: str, server: Server, as_json: bool) -> None:
     """End the inputs that are still open. A job that has ended stays as it is."""
-    _report(server, server.ask("POST", f"/jobs/{segment(id, 'job')}/cancel"), None, as_json)
+    _report(server, server.ask("POST", f"{_route(server, id)}/cancel"), None, as_json)
+
+
+def _route(server: Server, id: str) -> str:
+    """The dashboard lists a job by the start of its id."""
+    if _SHORT_ID.fullmatch(start := id.strip()):
+        newest = server.read(server.ask("GET", "/jobs", limit=LARGEST_PAGE), JobPage).jobs
+        found = [job.id for job in newest if job.id.startswith(start)]
+        if len(found) != 1:
+            raise NotFound(f"{len(found)} of the newest jobs have an id that starts with {start}; give the whole id.")
+        [id] = found
+    return f"/jobs/{segment(id, 'job')}"
 
 
 def _report(server: Server, reply: httpx.Response, wait: float | None, as_json: bool) -> None:

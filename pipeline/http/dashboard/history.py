@@ -2,8 +2,10 @@
 
 from collections import deque
 from collections.abc import Sequence
+from itertools import islice
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from pipeline.core.states import State
 from pipeline.core.tally import SECONDS, Snapshot, StageNow, StageTally, Tally
@@ -53,6 +55,17 @@ class History:
 
     def after(self, time: float) -> list[Point]:
         return [point for point in self._points if point.time > time]
+
+    def as_plotted(self, stage: StageNow) -> StageNow:
+        """The tally learns of a call only at its end, and would say "time to spare" above a plot that stands at 100%.
+
+        One point could be a glimpse of a short call, so two must agree.
+        """
+        seen = [point.stages.get(stage.tally.name) for point in islice(reversed(self._points), 2)]
+        shares = [point.busy or 0.0 for point in seen if point]
+        if len(shares) < 2 or min(shares) <= stage.tally.utilisation:
+            return stage
+        return replace(stage, tally=replace(stage.tally, recent_busy=min(shares), recent_up=1.0))
 
 
 def _follows(new: Tally, old: Tally) -> bool:

@@ -6,6 +6,7 @@ import time
 from functools import partial
 
 import msgspec
+from msgspec.structs import replace
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
@@ -42,6 +43,7 @@ class DashboardRoutes:
         service, query = self._service, parameters.query(request.scope["query_string"], ["after"])
         after = parameters.whole_number("after", query.get("after", "0"), 0, _LATEST_MILLISECONDS)
         snapshot = await service.slow_reads.do(lambda jobs: jobs.snapshot())
+        snapshot = replace(snapshot, stages=list(map(self._history.as_plotted, snapshot.stages)))
         stages, points = service.config.stages, self._history.after(after / 1000)
         return _json(views.overview(snapshot, stages, points, time.time(), is_draining=service.is_draining))
 

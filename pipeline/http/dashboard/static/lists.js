@@ -24,9 +24,9 @@ export class Lists {
     byId("status").onchange = () => go([]);
     byId("older").onclick = () => this.#next && go([...this.#trail, this.#next]);
     byId("newer").onclick = () => go(this.#trail.slice(0, -1));
-    byId("find").onsubmit = (event) => {
+    byId("find").onsubmit = async (event) => {
       event.preventDefault();
-      location.hash = jobLink(event.target.elements.job.value.trim().replace(/^"|",?$/g, ""));
+      location.hash = jobLink(await wholeId(event.target.elements.job.value.trim().replace(/^"|",?$/g, "")));
     };
   }
 
@@ -49,6 +49,14 @@ export class Lists {
     byId("older").disabled = !page.next;
     byId("newer").disabled = !cursor;
   }
+}
+
+/** The list shows only the start of an id, so that is what people copy. */
+async function wholeId(typed) {
+  if (!/^[0-9a-f]{8,16}$/.test(typed)) return typed;
+  const { jobs } = await read("jobs?limit=1000").catch(() => ({ jobs: [] }));
+  const found = jobs.filter(({ id }) => id.startsWith(typed));
+  return found.length === 1 ? found[0].id : typed;
 }
 
 /** Rows do not move while somebody is about to choose one, though those in view are still brought up to date. */
