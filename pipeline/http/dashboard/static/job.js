@@ -21,7 +21,9 @@ export class JobView {
   constructor(element) {
     this.#element = element;
     // Retry turns into Cancel in the same place, so the second half of a double click would undo the first.
-    element.onclick = ({ target, detail }) => detail < 2 && target.dataset.action && this.#act(target.dataset.action);
+    element.onclick = ({ target, detail }) => {
+      if (detail < 2 && target.dataset.action) this.#act(target.dataset.action);
+    };
   }
 
   /** `job` is how it last stood, if that is known. */

@@ -100,7 +100,8 @@ byId("range").onchange = ({ target }) => {
   draw();
 };
 window.onhashchange = route;
-byId("dialog").onclick = ({ target }) => target === byId("dialog") && byId("dialog").close();
+// An `onclick` that gave false would cancel every click inside it.
+byId("dialog").addEventListener("click", ({ target }) => target === byId("dialog") && byId("dialog").close());
 byId("dialog").onclose = () => {
   if (byId("dialog").open) return; // The event comes late, and another job may have been opened since.
   opened.stop();
