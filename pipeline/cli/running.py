@@ -3,7 +3,7 @@
 import os
 import sys
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
 from typing import Literal
 
@@ -24,9 +24,12 @@ from pipeline.supervisor.supervisor import Supervisor
 BOOTSTRAP = Path(__file__).with_name("bootstrap.py")
 
 
-def read_folder(path: Path, flags: Mapping[str, object]) -> tuple[Folder, Config]:
+def read_folder(path: Path) -> tuple[Folder, Config]:
+    """For running its stages with no server, and so with none of a server's secrets."""
     folder = find_folder(path)
-    return folder, load_config(folder, flags, os.environ)
+    return folder, load_config(
+        folder, {}, os.environ, ("state", "queue_timeout", "keep_results", "drain", "limits", "stages")
+    )
 
 
 def with_workers(config: Config, count: Callable[[str, int], int]) -> Config:

@@ -51,7 +51,7 @@ def find_bottleneck(stages: Sequence[StageNow], settings: Mapping[str, StageConf
         summary = f"{stage.tally.name} is the bottleneck: its workers are nearly always busy."
         return Finding("full", stage.tally.name, summary, _remedies(stage, config(stage), len(stages)))
     if any(stage.waiting or stage.running or stage.tally.utilisation > _IDLE for stage in stages):
-        return Finding("clear", None, "No bottleneck: every stage has time to spare.")
+        return Finding("clear", None, "No bottleneck: no queue is building up.")
     return Finding("idle", None, "Every stage is loaded, and has next to nothing to do.")
 
 

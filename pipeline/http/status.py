@@ -42,6 +42,7 @@ class StageReply(Struct):
     load_seconds: float | None
     utilisation: Annotated[float, Meta(description="The share of the last seconds that its workers spent in calls.")]
     totals: Annotated[dict[str, int], Meta(description="Records that have ever left it, by outcome.")]
+    restarts: Annotated[dict[str, int], Meta(description="Workers that have ever been replaced, by reason.")]
 
 
 class StagesReply(Struct):
@@ -109,6 +110,7 @@ def _stage_reply(stage: StageNow) -> StageReply:
         load_seconds=loaded.load_seconds if loaded else None,
         utilisation=round(stage.tally.utilisation, 3),
         totals={outcome: stage.tally.records[state] for state, outcome in ENDINGS.items()},
+        restarts=stage.tally.restarts,
     )
 
 

@@ -3,6 +3,7 @@
 import errno
 import gc
 import os
+import re
 import sys
 import traceback
 
@@ -12,6 +13,8 @@ from pipeline.core.text import encodable
 _LONGEST_MESSAGE = 2000
 _LONGEST_TRACEBACK = 20_000
 _MOST_CAUSES = 8
+_LENT = re.compile(r"""/[^\s'"]*/(?:scratch/[0-9a-f]+|lent)/[0-9a-f]{12}/""")
+"""The folder of an input's file, which is nothing to its caller."""
 _MEMORY_WORDS = (
     "out of memory",
     "failed to allocate memory",
@@ -45,7 +48,7 @@ def own_traceback(error: BaseException) -> str:
 
 def failure_of(code: Code, error: BaseException, opening: str = "") -> Failure:
     code = Code.OUT_OF_MEMORY if is_out_of_memory(error) else code
-    return Failure(code, opening + describe(error), own_traceback(error))
+    return Failure(code, opening + _LENT.sub("", describe(error)), own_traceback(error))
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -273,3 +273,9 @@ def test_the_example_can_be_a_file(tmp_path):
     (folder / "example.py").write_text("from pathlib import Path\nexample = [Path('sample.bin')]")
     assert "predictor_2: ok, returned ['sample.bin', '07']" in run_command("check", folder).stdout
     assert (folder / "sample.bin").read_bytes() == b"\x07"
+
+
+def test_an_error_names_a_file_but_not_where_the_server_keeps_it(serve):
+    server = serve("def predictor(inputs):\n    raise OSError(f\"cannot decode '{inputs[0]}'\")")
+    job = server.http.post("/predict", files=[("inputs", ("bad.wav", b"noise"))]).json()
+    assert job["errors"][0]["message"] == "OSError: cannot decode 'bad.wav'"

@@ -1,18 +1,22 @@
 """`pipeline check`."""
 
+import os
 from pathlib import Path
 
 import click
 
-from pipeline.cli.running import read_folder, rehearse
+from pipeline.cli.running import rehearse
 from pipeline.core.errors import PipelineError
+from pipeline.core.folder import find_folder
+from pipeline.core.settings.load import load_config
 
 
 @click.command(epilog="Example: pipeline check my-model")
 @click.argument("path", metavar="[FOLDER]", default=".", type=click.Path(path_type=Path))
 def check(path: Path) -> None:
     """Check the settings, load every stage, and run the example through them."""
-    folder, config = read_folder(path, {})
+    folder = find_folder(path)
+    config = load_config(folder, {}, os.environ)
     results = [(post.label, post.first_ready) for post in rehearse(folder, config, "check").workers]
     click.echo()
     for name, ready in results:

@@ -34,4 +34,7 @@ def reload(path: Path, stages: tuple[str, ...]) -> None:
             click.echo(reply.text)
             has_reloaded = True
     if not has_reloaded:
-        raise PipelineError(f"no such workers are running from {folder.root}, with their state in {state}.")
+        raise PipelineError(
+            f"no such workers are running from {folder.root}, with their state in {state}. "
+            "For a worker that dialled in, run this on its machine, in its folder."
+        )

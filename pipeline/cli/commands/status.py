@@ -11,7 +11,19 @@ from pipeline.http.notices import NoticeReply, NoticesReply
 from pipeline.http.status import StageReply, StagesReply
 
 _NOTICES_SHOWN = 5
-_HEADS = ("STAGE", "WORKERS", "WAITING", "OLDEST", "RUNNING", "SUCCEEDED", "FAILED", "TIMED OUT", "BATCH", "BUSY")
+_HEADS = (
+    "STAGE",
+    "WORKERS",
+    "WAITING",
+    "OLDEST",
+    "RUNNING",
+    "SUCCEEDED",
+    "FAILED",
+    "TIMED OUT",
+    "BATCH",
+    "BUSY",
+    "RESTARTS",
+)
 
 
 @click.command(epilog="Example: pipeline status my-model")
@@ -47,6 +59,7 @@ def _row(stage: StageReply) -> tuple[object, ...]:
         *map(stage.totals.get, ("succeeded", "failed", "timed_out")),
         stage.batch_size,
         f"{stage.utilisation:.0%}",
+        sum(stage.restarts.values()),
     )
 
 

@@ -24,7 +24,7 @@ def tune(path: Path, again: bool, memory: bool) -> None:
 
     This is what the stages have learnt from traffic. If they have not run yet, they are measured on the example.
     """
-    folder, config = read_folder(path, {})
+    folder, config = read_folder(path)
     profiles = profiles_of(folder, config)
     learnt = profiles.load()
     probes: dict[int | None, Ready | None] = {}

@@ -39,7 +39,7 @@ class Stages:
     """The state is temporary and private, so the folder can be served meanwhile."""
 
     def __init__(self, path: Path, log: Callable[[str], object]) -> None:
-        self.folder, served = read_folder(path, {"host": Config().host})
+        self.folder, served = read_folder(path)
         self.config = replace(
             served,
             state=tempfile.mkdtemp(prefix="pipeline-"),

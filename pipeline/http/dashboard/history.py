@@ -57,7 +57,7 @@ class History:
         return [point for point in self._points if point.time > time]
 
     def as_plotted(self, stage: StageNow) -> StageNow:
-        """The tally learns of a call only at its end, and would say "time to spare" above a plot that stands at 100%.
+        """The tally learns of a call only at its end, and would say "no bottleneck" above a plot that stands at 100%.
 
         One point could be a glimpse of a short call, so two must agree.
         """
