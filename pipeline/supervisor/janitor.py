@@ -62,7 +62,8 @@ class Janitor:
         self._registry = duties.registry
         self._steps = self._run_errands, self._attend, *duties.housework
         self._tell = tell
-        self._inbox: queue.SimpleQueue[Callable[[Registry], None] | None] = queue.SimpleQueue()
+        # SimpleQueue.get waits for ever if a signal wakes it past its timeout, as at the end of a freeze.
+        self._inbox: queue.Queue[Callable[[Registry], None] | None] = queue.Queue()
         self._errands: deque[Callable[[Registry], None]] = deque()
         self._round_began: float | None = None
         self._last_held_up = self._attended_at = 0.0

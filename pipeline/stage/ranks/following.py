@@ -23,7 +23,7 @@ class Follower:
         assert brief.ranks is not None
         [self._leader] = meet(brief.ranks)
         self._link = link
-        self._orders: queue.SimpleQueue[Word | bytes] = queue.SimpleQueue()
+        self._orders: queue.Queue[Word | bytes] = queue.Queue()  # A signal can make a SimpleQueue miss its timeout.
         threading.Thread(target=self._listen, args=(self._leader,), name="ranks", daemon=True).start()
         self._files = Path(brief.scratch)
         self._generator: Generator[object, None, object] | None = None
