@@ -69,7 +69,7 @@ class Gateway:
                 if first := line.open(head, self._brief.config.worker_keys):
                     self._greet(line, read_frame(first))
         except ProtocolError as error:
-            print(f"closed a worker's connection: {error}", file=sys.stderr)
+            _tell(f"closed a worker's connection: {error}")
         except (OSError, Unavailable):
             pass  # It will try again.
         except Exception:
@@ -110,11 +110,11 @@ class Gateway:
 
     def _serve(self, hello: wire.Hello, id: str, session: Session) -> None:
         try:
-            print(f"worker {id} has joined {hello.stage}", file=sys.stderr)
+            _tell(f"worker {id} has joined {hello.stage}")
             own = read_sources(Path(self._brief.code))
             if other := sorted(name for name, digest in hello.sources.items() if own.get(name, digest) != digest):
                 self._notice(hello.stage, f"worker {id} has other code than the server in {', '.join(other[:5])}")
-            print(f"worker {id} has left {hello.stage}: {session.run()}", file=sys.stderr)
+            _tell(f"worker {id} has left {hello.stage}: {session.run()}")
         finally:
             with self._vacated:
                 del self._sessions[hello.name]
@@ -133,3 +133,7 @@ def _unwrap(local: socket.socket) -> tuple[socket.socket, bytes]:
         while more := local.recv(_LONGEST_HEAD):
             head += more
         return peer, head
+
+
+def _tell(line: str) -> None:
+    sys.stderr.write(f"{line}\n")  # `print` writes the newline apart, and another thread's line can come before it.
