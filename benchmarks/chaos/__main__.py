@@ -1,4 +1,4 @@
-"""Kills and freezes a server at random under load, with poison among the inputs. Exits 1 if any job suffers."""
+"""Kills and freezes a pipeline at random, under jobs that mix its features with poison. Exits 1 if any job suffers."""
 
 import argparse
 import asyncio
@@ -22,7 +22,8 @@ def main() -> int:
         verdict = asyncio.run(run(Path(parent), **vars(parser.parse_args())))
     print(f"{verdict.jobs} jobs in {verdict.seconds:.0f} s: {dict(verdict.statuses)}")
     print(f"{verdict.faults.total()} faults: {dict(verdict.faults)}")
-    print(f"wrong: {dict(verdict.wrongs) or 'nothing'}")
+    print(f"mixes: {dict(verdict.mixes)}")
+    print(f"wrong: {dict(verdict.wrongs) or 'nothing'}", *verdict.examples, sep="\n")
     return int(bool(verdict.wrongs))
 
 

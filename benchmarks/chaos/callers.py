@@ -1,65 +1,77 @@
-"""Callers who never give up, and the ledger by which they judge the server."""
+"""Callers who never give up, and write all that they see into the ledger."""
 
 import asyncio
+import base64
+import contextlib
 import json
 import random
-from collections import Counter
-from dataclasses import dataclass
+from collections.abc import AsyncGenerator
+from pathlib import Path
 from typing import Any
 
+from benchmarks.chaos.judging import files_in
+from benchmarks.chaos.ledger import Entry, Event
 from benchmarks.client import read_response
 from benchmarks.servers import HOST
 
-CODES = {"raise": "predictor_error", "miscount": "bad_output", "crash": "worker_crashed", "hang": "stage_timeout"}
-SPOOLED = 20_000
-
-
-@dataclass
-class Entry:
-    """One job, as its caller knows it."""
-
-    inputs: list[str]
-    cancels: bool
-    id: str | None = None
-    ending: dict[str, Any] | None = None
-
-
-def plan(jobs: int, deadly: int, chance: random.Random) -> list[Entry]:
-    """`deadly` inputs crash a worker, and half as many hang one. One in a hundred is poison of a cheaper kind."""
-    entries = []
-    for number in range(jobs):
-        inputs = [f"{number}.{position}" for position in range(chance.choice([1, 1, 1, 1, 2, 5]))]
-        if chance.random() < 0.01:
-            inputs[-1] += "x" * SPOOLED
-        if chance.random() < 0.01:
-            inputs[0] += f" {chance.choice(['raise', 'miscount'])}@{chance.randint(1, 3)}"
-        entries.append(Entry(inputs, cancels=chance.random() < 0.02))
-    fates = ["crash"] * deadly + ["hang"] * (deadly // 2)
-    for entry, fate in zip(chance.sample(entries, len(fates)), fates, strict=True):
-        entry.inputs.append(f"{fate}@{chance.randint(1, 3)}")
-    return entries
+PREFIX = "/ml/chaos"
+_HANGS_UP = 0.1
 
 
 class Caller:
-    def __init__(self, port: int) -> None:
+    def __init__(self, port: int, scratch: Path, chance: random.Random) -> None:
         self._port = port
+        self._scratch = scratch
+        self._chance = chance
         self._streams: tuple[asyncio.StreamReader, asyncio.StreamWriter] | None = None
 
-    async def work(self, number: int, entry: Entry) -> None:
-        _, job = await self.ask("POST", "/jobs", {"inputs": entry.inputs}, f"Idempotency-Key: {number}\r\n")
-        entry.id = job["id"]
-        if entry.cancels:
-            await self.ask("POST", f"/jobs/{entry.id}/cancel")
-        while not job.get("finished_at"):
-            status, job = await self.ask("GET", f"/jobs/{entry.id}?wait=5")
-            if status == 404:
-                return
-        entry.ending = job
+    async def submit(self, entry: Entry) -> None:
+        """Sees the job through to its first ending."""
+        content: dict[str, Any] = {"inputs": entry.inputs}
+        if entry.uploads:
+            files = {f"{at}.txt": base64.b64encode(text.encode()).decode() for at, text in enumerate(entry.inputs)}
+            content = {"files": files}
+        reply = await self.ask("POST", f"{PREFIX}/jobs", content, f"Idempotency-Key: {entry.number}\r\n")
+        entry.id = json.loads(reply or b"")["id"]
+        if entry.cancels_after is not None:
+            await asyncio.sleep(entry.cancels_after)
+            await self.ask("POST", f"{PREFIX}/jobs/{entry.id}/cancel")
+        await self._see_out(entry)
 
-    async def ask(self, method: str, path: str, content: object = None, headers: str = "") -> tuple[int, Any]:
-        """Tries until the server answers. Only a drain, an absent database or a lost connection excuses it."""
+    async def retry(self, entry: Entry) -> None:
+        (self._scratch / str(entry.number)).touch()  # Opens the job's gate.
+        await self.ask("POST", f"{PREFIX}/jobs/{entry.id}/retry")
+        await self._see_out(entry)
+
+    async def read(self, entry: Entry, wait: int = 0) -> dict[str, Any] | None:
+        reply = await self.ask("GET", f"{PREFIX}/jobs/{entry.id}?wait={wait}")
+        return None if reply is None else dict(json.loads(reply))
+
+    async def fetch(self, url: str) -> str | None:
+        reply = await self.ask("GET", url) if url.startswith(f"{PREFIX}/") else None
+        return None if reply is None else reply.decode()
+
+    async def listen(self, entry: Entry, events: list[Event]) -> dict[str, Any] | None:
+        """Adds to `events` until the job ends, and returns it. It hangs up now and then, and resumes."""
+        while True:
+            with contextlib.suppress(OSError, EOFError):
+                async with contextlib.aclosing(self._events(entry, events[-1].id if events else 0)) as coming:
+                    async for event in coming:
+                        if event is None or event.kind == "end":
+                            return event.data if event else None
+                        events.append(event)
+                        if self._chance.random() < _HANGS_UP:
+                            break
+            await asyncio.sleep(0.05)
+
+    async def ask(self, method: str, path: str, content: object = None, headers: str = "") -> bytes | None:
+        """Tries until the server answers, and gives None for 404.
+
+        Only a drain, an absent database or a lost connection excuses it, and only a retry that is repeated gets 409.
+        """
         body = json.dumps(content).encode() if content else b""
         head = f"{method} {path} HTTP/1.1\r\nHost: {HOST}\r\n{headers}Content-Length: {len(body)}\r\n\r\n"
+        is_repeated = False
         while True:
             try:
                 self._streams = self._streams or await asyncio.open_connection(HOST, self._port)
@@ -68,10 +80,11 @@ class Caller:
             except (OSError, EOFError, RuntimeError):
                 self.close()
             else:
-                if status in (200, 202, 404):
-                    return status, reply.decode() if path == "/metrics" else json.loads(reply)
+                if status in (200, 202, 404) or (status == 409 and is_repeated and path.endswith("/retry")):
+                    return None if status == 404 else reply
                 if status != 503:
                     raise AssertionError(f"{method} {path} gave {status}: {reply[:300]!r}")
+            is_repeated = True
             await asyncio.sleep(0.1)
 
     def close(self) -> None:
@@ -79,25 +92,28 @@ class Caller:
             self._streams[1].close()
         self._streams = None
 
+    async def _see_out(self, entry: Entry) -> None:
+        job = await (self.listen(entry, entry.events) if entry.has("stream@") else self.read(entry, wait=5))
+        while job and not job["finished_at"]:
+            job = await self.read(entry, wait=5)
+        if job:
+            entry.files |= {url: await self.fetch(url) for url in files_in(job)}
+            entry.endings.append(job)
 
-def judge(entry: Entry, read_again: dict[str, Any] | None) -> Counter[str]:
-    """Everything that is wrong with one job."""
-    job = entry.ending
-    if job is None or read_again is None:
-        return Counter(["lost"])
-    wrongs = Counter(["ended twice"] if read_again != job else [])
-    errors = {error["index"]: error for error in job["errors"]}
-    if len(job["outputs"]) != len(entry.inputs):
-        return wrongs + Counter(["wrong output"])
-    for position, (text, output) in enumerate(zip(entry.inputs, job["outputs"], strict=True)):
-        fate, _, stage = text.rpartition(" ")[2].partition("@")
-        error = errors.get(position)
-        if error is None:
-            wrongs["wrong output"] += bool(stage) or not isinstance(output, list) or output[0] != f"{text}|1|2|3"
-        elif entry.cancels and error["code"] == "cancelled":
-            continue
-        elif not stage:
-            wrongs["good input failed"] += 1
-        else:
-            wrongs["wrong reason"] += (error["code"], error["stage"]) != (CODES[fate], f"predictor_{stage}")
-    return +wrongs
+    async def _events(self, entry: Entry, after: int) -> AsyncGenerator[Event | None, None]:
+        """The events of one connection, or None for a job that is unknown."""
+        path = f"{PREFIX}/jobs/{entry.id}/events"
+        reader, writer = await asyncio.open_connection(HOST, self._port)
+        with contextlib.closing(writer):
+            writer.write(f"GET {path} HTTP/1.1\r\nHost: {HOST}\r\nLast-Event-ID: {after}\r\n\r\n".encode())
+            status, rest = int((await reader.readuntil(b"\r\n\r\n"))[9:12]), b""
+            if status == 404:
+                yield None
+            elif status not in (200, 503):
+                raise AssertionError(f"GET {path} gave {status}")
+            while status == 200 and (size := int(await reader.readuntil(b"\r\n"), 16)):
+                *blocks, rest = (rest + (await reader.readexactly(size + 2))[:-2]).split(b"\n\n")
+                for block in blocks:
+                    if block != b":":
+                        fields = dict(line.split(": ", 1) for line in block.decode().split("\n"))
+                        yield Event(int(fields["id"]), fields["event"], json.loads(fields["data"]))

@@ -1,98 +1,153 @@
-"""A server, and the things that are done to it."""
+"""A pipeline of three commands, and the things that are done to it."""
 
 import asyncio
-import contextlib
 import random
+import shutil
 import signal
-import subprocess
 import sys
 from collections import Counter
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable
 from pathlib import Path
+from typing import TypeAlias
 
 import psutil
 
+from benchmarks.chaos.callers import PREFIX
+from benchmarks.chaos.programs import Cable, Program, send
+from benchmarks.places import BENCHMARKS
 from benchmarks.postgres import Postgres
 from benchmarks.servers import HOST, Command, spawn
 
+Fault: TypeAlias = Callable[[], Awaitable[None]]
+
 _LONGEST_FREEZE = 1.5
 _PAST_THE_LEASE = 13.0
+_PAST_THE_PINGS = 17.0
+_PAST_THE_SEAT = 22.0
+_SLOW_EVERY = 25
+_MOST_SLOW = 8
 
 
 class Victim:
-    def __init__(self, folder: Path, port: int, chance: random.Random, database: Postgres | None) -> None:
+    """The server runs stage 1, a worker that dials in runs stage 2, and stage 3 also has a worker on the index."""
+
+    def __init__(
+        self, scratch: Path, port: int, cable: Cable, cable_port: int, chance: random.Random, database: Postgres | None
+    ) -> None:
+        def machine(name: str) -> Path:
+            return Path(shutil.copytree(BENCHMARKS / "stages" / "chaos", scratch.parent / name))
+
         self.done: Counter[str] = Counter()
-        self.log = folder.parent / "server.log"
-        self._folder = folder
+        self._cable = cable
         self._database = database
-        self._command = Command(
-            [sys.executable, "-m", "pipeline", "serve", "--host", HOST, "--port", str(port)],
-            {"PIPELINE_INDEX": database.url if database else "sqlite"},
-        )
         self._chance = chance
         self._strays: list[psutil.Process] = []
-        self._server = self._start()
+        home, everywhere = machine("home"), {"CHAOS_SCRATCH": str(scratch)}
+        indexed = everywhere | {"PIPELINE_INDEX": database.url if database else "sqlite"}
+        dial = ["worker", "--stage", "predictor_2", "--workers", "2", "--connect", f"ws://{HOST}:{cable_port}{PREFIX}"]
+        self.server = Program("server", home, ["serve", "--host", HOST, "--port", str(port)], indexed)
+        self._remote = Program("remote worker", machine("far"), dial, everywhere | {"PIPELINE_WORKER_KEY": "chaos"})
+        beside = machine("near") if database else home
+        self._neighbour = Program("index worker", beside, ["worker", "--stage", "predictor_3"], indexed)
+        self._programs = [self.server, self._remote, self._neighbour]
 
-    def faults(self, count: int) -> list[Callable[[], Awaitable[None]]]:
-        """Every kind comes once in the first ten, or thirteen with a database, apart from the slowest."""
-        kinds = [self.kill_worker, self.kill_worker, self.kill_http, self.kill_all, self.kill_supervisor]
-        kinds += [self.freeze_worker, self.freeze_http, self.freeze_all, self.outlive_the_server, self.drain]
+    def faults(self, count: int) -> list[Fault]:
+        """Every quick kind comes once in the first 16, or 19 with a database. At most 8 are slow."""
+        kinds = [self.kill_worker, self.kill_http, self.kill_all, self.kill_supervisor, self.drain, self.reload]
+        kinds += [self.freeze_worker, self.freeze_http, self.freeze_all, self.outlive_the_server, self.kill_gateway]
+        kinds += [self.kill_remote_worker, self.kill_index_worker, self.cut_connection]
+        kinds += [self.freeze_remote_worker, self.freeze_index_worker]
         kinds += [self.restart_database, self.crash_database, self.freeze_database] if self._database else []
-        faults = [self.freeze_for_good if number % 50 == 49 else kinds[number % len(kinds)] for number in range(count)]
+        kinds += [self.kill_worker, self.kill_worker]
+        slow = [self.freeze_for_good, self.silence_connection, self.lose_index_worker, self.lose_remote_worker]
+        faults: list[Fault] = [slow[number % len(slow)] for number in range(min(count // _SLOW_EVERY, _MOST_SLOW))]
+        faults += [kinds[number % len(kinds)] for number in range(count - len(faults))]
         self._chance.shuffle(faults)
         return faults
 
-    async def suffer(self, fault: Callable[[], Awaitable[None]]) -> None:
-        if self._server.poll() is not None:
-            raise AssertionError(f"the server exited by itself:\n{self.log.read_text()[-2000:]}")
+    async def suffer(self, fault: Fault) -> None:
+        for program in self._programs:
+            program.check()
         await fault()
         self.done[fault.__name__.replace("_", " ")] += 1
 
     async def kill_worker(self) -> None:
-        _signal([await self._one("worker_process")], signal.SIGKILL)
+        send(await self._one(self._chance.choice(self._programs), "worker_process"), signal.SIGKILL)
 
     async def kill_http(self) -> None:
-        _signal([await self._one("http_process")], signal.SIGKILL)
+        send(await self._one(self.server, "http_process"), signal.SIGKILL)
+
+    async def kill_gateway(self) -> None:
+        send(await self._one(self.server, "gateway_process"), signal.SIGKILL)
 
     async def kill_all(self) -> None:
-        _signal(self._tree(), signal.SIGKILL)
-        await self._restart()
+        await self._kill(self.server)
+
+    async def kill_remote_worker(self) -> None:
+        await self._kill(self._remote)
+
+    async def kill_index_worker(self) -> None:
+        await self._kill(self._neighbour)
 
     async def kill_supervisor(self) -> None:
-        self._server.kill()
-        await self._restart()
+        self.server.process.kill()
+        await self.server.restart()
 
     async def drain(self) -> None:
-        self._server.terminate()
+        self.server.process.terminate()
         await asyncio.sleep(self._chance.uniform(0, 1))
-        self._server.terminate()  # The callers never stop waiting, so do not take the whole drain.
-        await self._restart()
+        self.server.process.terminate()  # The callers never stop waiting, so do not take the whole drain.
+        await self.server.restart()
+
+    async def reload(self) -> None:
+        for program in self._programs:
+            await program.started("worker_process")
+        await asyncio.gather(*map(_reload, {program.folder for program in self._programs}))
 
     async def freeze_worker(self) -> None:
-        await self._freeze([await self._one("worker_process")], self._chance.uniform(0.1, _LONGEST_FREEZE))
+        await self._freeze(await self._one(self._chance.choice(self._programs), "worker_process"))
 
     async def freeze_http(self) -> None:
-        await self._freeze([await self._one("http_process")], self._chance.uniform(0.1, _LONGEST_FREEZE))
+        await self._freeze(await self._one(self.server, "http_process"))
 
     async def freeze_all(self) -> None:
-        await self._freeze(self._tree(), self._chance.uniform(0.1, _LONGEST_FREEZE))
+        await self._freeze(self.server.tree())
+
+    async def freeze_remote_worker(self) -> None:
+        await self._freeze(self._remote.tree())
+
+    async def freeze_index_worker(self) -> None:
+        await self._freeze(self._neighbour.tree())
+
+    async def cut_connection(self) -> None:
+        while not self._cable.ends:
+            await asyncio.sleep(0.02)
+        self._cable.cut()
 
     async def freeze_for_good(self) -> None:
-        await self._freeze([await self._one("_process")], _PAST_THE_LEASE)
+        await self._freeze(await self._one(self.server, "_process"), _PAST_THE_LEASE)
+
+    async def silence_connection(self) -> None:
+        await self._cable.silence(_PAST_THE_PINGS)
+
+    async def lose_remote_worker(self) -> None:
+        await self._freeze(self._remote.tree(), _PAST_THE_PINGS)
+
+    async def lose_index_worker(self) -> None:
+        await self._freeze(self._neighbour.tree(), _PAST_THE_SEAT)
 
     async def outlive_the_server(self) -> None:
         """Workers escape their server's death, sleep through the next one's start, and wake up holding old batches."""
-        workers = self._running("worker_process")
-        _signal(self._running("kill -s KILL 0"), signal.SIGKILL)
+        workers = self.server.running("worker_process")
+        send(self.server.running("kill -s KILL 0"), signal.SIGKILL)
         self._strays += workers
-        others = [process for process in self._tree() if process not in workers]
-        _signal(others, signal.SIGKILL)
-        self._server.wait()
-        _signal(workers, signal.SIGSTOP)
-        await self._restart()
+        send([process for process in self.server.tree() if process not in workers], signal.SIGKILL)
+        self.server.process.wait()
+        send(workers, signal.SIGSTOP)
+        await self.server.restart()
         await self._freeze(workers, 3.0)
         await asyncio.sleep(0.5)
-        _signal(workers, signal.SIGKILL)
+        send(workers, signal.SIGKILL)
 
     async def restart_database(self) -> None:
         await self._interrupt_database("fast")
@@ -101,57 +156,51 @@ class Victim:
         await self._interrupt_database("immediate")
 
     async def freeze_database(self) -> None:
-        assert self._database is not None
-        await self._one("worker_process")
-        await self._freeze(self._database.processes(), self._chance.uniform(0.1, 3 * _LONGEST_FREEZE))
+        database = await self._database_in_use()
+        # Under the stages' `timeout`, which for a generator includes its commits.
+        await self._freeze(database.processes(), self._chance.uniform(0.1, 2 * _LONGEST_FREEZE))
 
     def close(self) -> None:
-        _signal([*self._tree(), *self._strays], signal.SIGKILL)
-        self._server.wait()
+        send(self._strays, signal.SIGKILL)
+        for program in self._programs:
+            program.close()
 
-    def _start(self) -> subprocess.Popen[bytes]:
-        return spawn(self._command, self._folder, self.log)
+    async def _kill(self, program: Program) -> None:
+        send(program.tree(), signal.SIGKILL)
+        await program.restart()
 
-    async def _restart(self) -> None:
-        while self._server.poll() is None:
-            await asyncio.sleep(0.01)
-        self._server = self._start()
+    async def _database_in_use(self) -> Postgres:
+        """A command that is only starting would give up on the database."""
+        assert self._database is not None
+        await self.server.started("worker_process")
+        await self._neighbour.started("worker_process")
+        return self._database
 
     async def _interrupt_database(self, mode: str) -> None:
-        assert self._database is not None
-        await self._one("worker_process")  # A server that is only starting would give up on the database.
-        await asyncio.to_thread(self._database.stop, mode)
+        database = await self._database_in_use()
+        await asyncio.to_thread(database.stop, mode)
         await asyncio.sleep(self._chance.uniform(0, _LONGEST_FREEZE))
-        await asyncio.to_thread(self._database.start)
+        await asyncio.to_thread(database.start)
 
-    async def _freeze(self, processes: list[psutil.Process], seconds: float) -> None:
-        _signal(processes, signal.SIGSTOP)
+    async def _freeze(self, processes: list[psutil.Process], seconds: float | None = None) -> None:
+        send(processes, signal.SIGSTOP)
         try:
-            await asyncio.sleep(seconds)
+            await asyncio.sleep(seconds or self._chance.uniform(0.1, _LONGEST_FREEZE))
         finally:
-            _signal(processes, signal.SIGCONT)
+            send(processes, signal.SIGCONT)
 
-    def _tree(self) -> list[psutil.Process]:
-        if self._server.poll() is not None:
-            return []
-        root = psutil.Process(self._server.pid)
-        return [root, *root.children(recursive=True)]
+    async def _one(self, program: Program, words: str) -> list[psutil.Process]:
+        return [self._chance.choice(await program.started(words))]
 
-    def _running(self, words: str) -> list[psutil.Process]:
-        """Only ever among the descendants of the server that was started here."""
-        found = []
-        for process in self._tree():
-            with contextlib.suppress(psutil.Error):
-                found += [process] if words in " ".join(process.cmdline()) else []
-        return found
 
-    async def _one(self, words: str) -> psutil.Process:
-        while not (found := self._running(words)):
+async def _reload(folder: Path) -> None:
+    log = folder.with_suffix(".reload.log")
+    process = spawn(Command([sys.executable, "-m", "pipeline", "reload"]), folder, log)
+    try:
+        while process.poll() is None:
             await asyncio.sleep(0.02)
-        return self._chance.choice(found)
-
-
-def _signal(processes: Iterable[psutil.Process], number: int) -> None:
-    for process in processes:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            process.send_signal(number)
+    finally:
+        process.kill()
+        process.wait()
+    if process.returncode:
+        raise AssertionError(f"a reload failed:\n{log.read_text()[-2000:]}")

@@ -4,21 +4,23 @@ import asyncio
 import contextlib
 import random
 import re
-import shutil
 import time
-from collections import Counter
-from collections.abc import Iterator
+from collections import Counter, deque
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from benchmarks.chaos.callers import Caller, Entry, judge, plan
+from benchmarks.chaos.callers import PREFIX, Caller
 from benchmarks.chaos.faults import Victim
-from benchmarks.places import BENCHMARKS
+from benchmarks.chaos.judging import judge, mixes_in
+from benchmarks.chaos.ledger import Entry, Event, plan
+from benchmarks.chaos.programs import Cable
 from benchmarks.postgres import Postgres
 from benchmarks.servers import free_port
 
 CALLERS = 128
 _NO_PROGRESS = 90
+_EXAMPLES = 5
 
 
 @dataclass(frozen=True)
@@ -26,43 +28,64 @@ class Verdict:
     jobs: int
     statuses: Counter[str]
     faults: Counter[str]
+    mixes: Counter[str]
     wrongs: Counter[str]
+    examples: list[str]
+    """The first few jobs that went wrong."""
     seconds: float
 
 
 async def run(parent: Path, *, jobs: int, faults: int, deadly: int, seed: int, index: str = "sqlite") -> Verdict:
     """The seed fixes the jobs and the order of the faults. Where each fault lands is up to the scheduler."""
     chance, port, began = random.Random(seed), free_port(), time.monotonic()
-    folder = shutil.copytree(BENCHMARKS / "stages" / "chaos", parent / "chaos")
+    scratch, cable = parent / "scratch", Cable(port)
+    scratch.mkdir()
     entries = plan(jobs, deadly, chance)
-    callers = [Caller(port) for _ in range(CALLERS)]
+    callers = [Caller(port, scratch, random.Random(chance.random())) for _ in range(CALLERS)]
     with contextlib.ExitStack() as stack:
         database = None
         if index == "postgres":
             database = stack.enter_context(contextlib.closing(Postgres(syncs=False))).start()
-        victim = stack.enter_context(contextlib.closing(Victim(folder, port, chance, database)))
+        cable_port = await cable.lay()
+        stack.callback(cable.close)
+        victim = stack.enter_context(contextlib.closing(Victim(scratch, port, cable, cable_port, chance, database)))
         for caller in callers:
             stack.callback(caller.close)
         await _endure(victim, faults, entries, callers)
         async with asyncio.timeout(_NO_PROGRESS + jobs / 500):
-            wrongs = await _audit(entries, callers)
-    statuses = Counter(entry.ending["status"] for entry in entries if entry.ending)
-    return Verdict(jobs, statuses, victim.done, wrongs, time.monotonic() - began)
+            wrongs, examples = await _audit(entries, callers)
+    ended = [entry for entry in entries if entry.endings]
+    statuses = Counter(entry.endings[-1]["status"] for entry in ended)
+    mixes = Counter(mix for entry in ended for mix in mixes_in(entry))
+    return Verdict(jobs, statuses, victim.done, mixes, wrongs, examples, time.monotonic() - began)
 
 
 async def _endure(victim: Victim, count: int, entries: list[Entry], callers: list[Caller]) -> None:
     """Spreads the faults evenly over the jobs. It gives up on jobs that have made no progress for a long time."""
     handed_out = allowed = 0
     step = len(entries) / (count + 1)
-    pending: Iterator[tuple[int, Entry]] = enumerate(entries)
+    pending = iter(entries)
+    put_off: deque[tuple[int, Entry]] = deque()
 
     async def work(caller: Caller) -> None:
         nonlocal handed_out
-        for number, entry in pending:
-            while number >= allowed:  # Or else the jobs could run out before the faults do.
+        for entry in pending:
+            while entry.number >= allowed:  # Or else the jobs could run out before the faults do.
                 await asyncio.sleep(0.02)
             handed_out += 1
-            await caller.work(number, entry)
+            await caller.submit(entry)
+            if entry.retries and entry.endings and entry.endings[0]["status"] != "succeeded":
+                if entry.retries == "at once":
+                    await caller.retry(entry)
+                else:
+                    put_off.append((victim.server.starts, entry))
+            while put_off and put_off[0][0] < victim.server.starts:
+                await caller.retry(put_off.popleft()[1])
+        while put_off:
+            starts, entry = put_off.popleft()
+            if starts == victim.server.starts:
+                entry.retries = "at once"  # No restart is left to wait for.
+            await caller.retry(entry)
 
     working = asyncio.gather(*map(work, callers))
     with contextlib.suppress(TimeoutError):
@@ -79,22 +102,37 @@ async def _endure(victim: Victim, count: int, entries: list[Entry], callers: lis
         await working
 
 
-async def _audit(entries: list[Entry], callers: list[Caller]) -> Counter[str]:
+async def _audit(entries: list[Entry], callers: list[Caller]) -> tuple[Counter[str], list[str]]:
     """Reads every job again, and compares the server's own count of endings with the ledger's."""
     wrongs: Counter[str] = Counter()
+    examples: list[str] = []
     pending = (entry for entry in entries if entry.id)
 
-    async def read_again(caller: Caller) -> None:
+    async def audit(caller: Caller) -> None:
         caller.close()
         for entry in pending:
-            status, job = await caller.ask("GET", f"/jobs/{entry.id}")
-            wrongs.update(judge(entry, job if status == 200 else None))
+            job = await caller.read(entry)
+            found = judge(entry) + await _changes(caller, entry, job) if job and entry.endings else Counter(["lost"])
+            wrongs.update(found)
+            if found and len(examples) < _EXAMPLES:
+                examples.append(re.sub("x{9,}", "x...", f"{dict(found)}: {entry}, and now {job}")[:4000])
 
-    await asyncio.gather(*map(read_again, callers))
-    _, metrics = await callers[0].ask("GET", "/metrics")
+    await asyncio.gather(*map(audit, callers))
+    metrics = await callers[0].fetch(f"{PREFIX}/metrics") or ""
     endings = sum(map(float, re.findall(r"^pipeline_jobs_total\S+ (\S+)$", metrics, re.MULTILINE)))
     depths = map(float, re.findall(r"^pipeline_queue_depth\S+ (\S+)$", metrics, re.MULTILINE))
     wrongs["never accepted"] += sum(entry.id is None for entry in entries)
-    wrongs["endings miscounted"] += abs(round(endings) - sum(entry.ending is not None for entry in entries))
+    wrongs["endings miscounted"] += abs(round(endings) - sum(len(entry.endings) for entry in entries))
     wrongs["records left over or counted twice"] += round(sum(map(abs, depths)))
-    return +wrongs
+    return +wrongs, examples
+
+
+async def _changes(caller: Caller, entry: Entry, job: dict[str, Any]) -> Counter[str]:
+    """What differs now from what the caller saw at the time."""
+    if job != entry.endings[-1]:
+        return Counter(["ended twice"])
+    events: list[Event] = []
+    if entry.has("stream@"):
+        await caller.listen(entry, events)
+    files = {url: await caller.fetch(url) for url in entry.files}
+    return +Counter({"events changed": int(events != entry.events), "file changed": int(files != entry.files)})

@@ -5,13 +5,17 @@ import pytest
 from benchmarks.chaos.run import run
 from tests import postgres
 
+MIXES = {"parts", "nested parts", "stream", "stream in a part", "reset", "file in", "file out", "large value", "cancel"}
+MIXES |= {"retry at once", "retry after a restart"}
+
 
 @pytest.mark.timeout(400)
 def test_no_job_suffers_from_kills_freezes_and_poison(tmp_path):
-    index, faults = ("postgres", 13) if postgres.IS_SERVED else ("sqlite", 10)
-    verdict = asyncio.run(run(tmp_path, jobs=3000, faults=faults, deadly=2, seed=1, index=index))
+    index, faults = ("postgres", 19) if postgres.IS_SERVED else ("sqlite", 16)
+    verdict = asyncio.run(run(tmp_path, jobs=2000, faults=faults, deadly=2, seed=1, index=index))
 
-    assert not verdict.wrongs
-    assert verdict.statuses.total() == 3000
+    assert not verdict.wrongs, "\n".join(verdict.examples)
+    assert verdict.statuses.total() == 2000
     assert verdict.statuses["failed"] > 0
-    assert verdict.faults.total() == faults
+    assert len(verdict.faults) == faults
+    assert verdict.mixes.keys() >= MIXES

@@ -1,4 +1,7 @@
-# Above what the faults themselves can use up, so that any good input that fails is the server's fault.
+root_path: /ml/chaos
+worker_keys: [chaos]
 stages:
+  # Above what the faults themselves can use up, so that any good input that fails is the server's fault.
   default: {timeout: 4s, attempts: 5}
-  predictor_2: {workers: 2}
+  predictor_2: {workers: 0}
+  predictor_3: {gather: true}

@@ -1,5 +1,5 @@
-import poison
+import orders
 
 
 def predictor(inputs):
-    return poison.run(1, inputs)
+    return orders.run(1, [[value] for value in inputs])

@@ -1,5 +1,5 @@
-import poison
+import orders
 
 
 def predictor(inputs):
-    return poison.run(2, inputs)
+    return orders.run(2, [[value] for value in inputs])

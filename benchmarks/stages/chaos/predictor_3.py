@@ -1,8 +1,8 @@
 import os
 
-import poison
+import orders
 
 
 def predictor(inputs):
     # No two runs give the same output, so a result that was replaced shows.
-    return [[output, os.urandom(4).hex()] for output in poison.run(3, inputs)]
+    return orders.run(3, inputs, lambda value: {"value": value, "run": os.urandom(4).hex()})

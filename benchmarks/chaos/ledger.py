@@ -1,0 +1,81 @@
+"""The jobs that callers mean to send, and what they saw of each. `stages/chaos/orders.py` obeys the inputs."""
+
+import random
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+SPOOLED = 20_000
+_MIXED = 0.06
+
+
+class Event(NamedTuple):
+    id: int
+    kind: str
+    data: dict[str, Any]
+
+
+@dataclass
+class Entry:
+    """One job, as its caller knows it."""
+
+    number: int
+    inputs: list[str]
+    uploads: bool = False
+    cancels_after: float | None = None
+    retries: Literal["at once", "after a restart"] | None = None
+    id: str | None = None
+    endings: list[dict[str, Any]] = field(default_factory=list)
+    events: list[Event] = field(default_factory=list)
+    files: dict[str, str | None] = field(default_factory=dict)
+    """The content of each file in the outputs, by URL."""
+
+    def has(self, order: str) -> bool:
+        return any(order in text for text in self.inputs)
+
+
+def plan(jobs: int, deadly: int, chance: random.Random) -> list[Entry]:
+    """`deadly` inputs crash a worker, and half as many hang one. Every other one of them is in a mixed job."""
+    fates = ["crash"] * deadly + ["hang"] * (deadly // 2)
+    doomed = dict(zip(chance.sample(range(jobs), len(fates)), enumerate(fates), strict=True))
+    entries = []
+    for number in range(jobs):
+        entry = Entry(number, [f"{number}.{position}" for position in range(chance.choice([1, 1, 1, 1, 2, 5]))])
+        rank, fate = doomed.get(number, (0, None))
+        is_mixed = rank % 2 == 1 or chance.random() < _MIXED
+        if is_mixed:
+            _mix(entry, chance)
+        if fate:
+            entry.inputs[-1] += f" {fate}@{chance.randint(1, 3)}"
+        else:
+            _trouble(entry, chance, 0.12 if is_mixed else 0.008)
+        if chance.random() < (0.15 if is_mixed else 0.01):
+            entry.inputs[-1] += " " + "x" * SPOOLED * chance.choice([1, 1, 1, 10])
+        entries.append(entry)
+    # Neighbours share batches, so these are cancelled while the poison among them is being isolated.
+    for entry, before in zip(entries[1:], entries, strict=False):
+        is_near_death = any(entry.number - back in doomed for back in (1, 2, 3))
+        if entry.number not in doomed and (is_near_death or before.has("raise@")):
+            entry.cancels_after = chance.uniform(0, 1 if is_near_death else 0.1)
+    return entries
+
+
+def _mix(entry: Entry, chance: random.Random) -> None:
+    odds = {"split@1": 0.4, "split@2": 0.3, "stream@1": 0.15, "stream@2": 0.4, "stream@3": 0.15}
+    odds |= {"file@1": 0.15, "file@2": 0.15, "file@3": 0.2}
+    entry.uploads = chance.random() < 0.2
+    entry.inputs = [
+        " ".join([text, *(order for order in odds if chance.random() < odds[order])]) for text in entry.inputs
+    ]
+
+
+def _trouble(entry: Entry, chance: random.Random, odds: float) -> None:
+    """A job with lasting poison is never retried: a retry whose reply was lost could end it once more, or not."""
+    if chance.random() < 2 * odds:
+        entry.cancels_after = chance.choice([0, chance.uniform(0, 0.2)])
+    if chance.random() < odds:
+        entry.inputs[0] += f" {chance.choice(['raise', 'miscount'])}@{chance.randint(1, 3)}"
+        return
+    if chance.random() < odds:
+        entry.inputs[0] += f" gate@{chance.randint(1, 3)}"
+    if entry.has("gate@") or (entry.cancels_after is not None and chance.random() < 0.5):
+        entry.retries = "at once" if chance.random() < 0.5 else "after a restart"
