@@ -87,15 +87,22 @@ async def _endure(victim: Victim, count: int, entries: list[Entry], callers: lis
                 entry.retries = "at once"  # No restart is left to wait for.
             await caller.retry(entry)
 
+    async def reach(jobs: float) -> None:
+        while handed_out < jobs and not working.done():
+            before = handed_out
+            async with asyncio.timeout(_NO_PROGRESS):
+                while handed_out == before and not working.done():
+                    await asyncio.sleep(0.005)
+
     working = asyncio.gather(*map(work, callers))
     with contextlib.suppress(TimeoutError):
         for number, fault in enumerate(victim.faults(count), 1):
             allowed = round((number + 0.9) * step)
+            await reach(number * step)
             async with asyncio.timeout(_NO_PROGRESS):
-                while handed_out < number * step and not working.done():
-                    await asyncio.sleep(0.005)
                 await victim.suffer(fault)
         allowed = len(entries)
+        await reach(len(entries))
         await asyncio.wait([working], timeout=_NO_PROGRESS)
     working.cancel()
     with contextlib.suppress(asyncio.CancelledError):
