@@ -103,10 +103,10 @@ class Relay:
 
     async def _close(self) -> None:
         self._server.close()
-        tasks = asyncio.all_tasks() - {asyncio.current_task()}
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
+        while tasks := asyncio.all_tasks() - {asyncio.current_task()}:
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
 
     async def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         # A write through the transport, if it failed, would close that with the worker's last frames unread.
@@ -163,7 +163,8 @@ class Relay:
                     memory += psutil.Process(pid).memory_info().rss
             await connection.send(frame_of(wire.Pong(os.getloadavg()[0], memory)))
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(pinged.wait(), 2 * PING_EVERY)
+                async with asyncio.timeout(2 * PING_EVERY):  # `wait_for` can swallow a cancel that races a ping.
+                    await pinged.wait()
             pinged.clear()
 
 

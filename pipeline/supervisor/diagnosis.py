@@ -14,6 +14,7 @@ _SILENT_SECONDS = 20.0
 _FROZEN_SECONDS = 10.0
 _LINGER_SECONDS = 3.0
 _SLOW_LOAD = 60.0
+_LONGEST_LOCK = 60.0
 
 
 class Diagnosis:
@@ -37,8 +38,9 @@ class Diagnosis:
         if not ready and not (began and cells[Pulse.CALL_CPU] and cells[Pulse.CALL_SIZE] > 1):
             return None
         if began:
-            # An input is not to blame for the time that its worker spent frozen.
-            if now - max(began, awake_since, self._last_frozen) > self._timeout:
+            # An input is not to blame for the time that its worker spent frozen, or that its chunks waited for the lock.
+            since = max(began, awake_since, self._last_frozen)
+            if now - max(since, min(writable_since, since + _LONGEST_LOCK)) > self._timeout:
                 return Loss(Cause.TIMEOUT, f"was killed, because a call ran past the timeout of {self._timeout:g} s")
             return None
         if self._child.pulse.order == Order.STOP and now - max(beat, writable_since) > _LINGER_SECONDS:

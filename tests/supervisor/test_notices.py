@@ -21,6 +21,17 @@ def test_a_noisy_source_is_limited_says_what_was_dropped_and_silences_no_other()
     assert len(sent) == len(texts)
 
 
+def test_a_call_is_not_timed_while_the_index_is_locked():
+    with contextlib.closing(Child([Command(["true"], Drained(), os.environ)])) as child:
+        child.pulse.begin_call(1)
+        diagnosis, began = Diagnosis(child, timeout=4), child.pulse.cells[Pulse.CALL_BEGAN]
+
+        def is_killed(after, locked_for):
+            return bool(diagnosis.stuck(began + after, ready=True, awake_since=0, writable_since=began + locked_for))
+
+        assert [is_killed(*case) for case in [(5, 0), (13, 10), (15, 10), (100, 100)]] == [True, False, True, True]
+
+
 def test_a_load_of_over_a_minute_is_told_once_but_waiting_for_another_stage_is_not():
     with contextlib.closing(Child([Command(["true"], Drained(), os.environ)])) as child:
         loading, began = Diagnosis(child, timeout=1), child.started_at
