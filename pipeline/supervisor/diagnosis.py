@@ -38,7 +38,7 @@ class Diagnosis:
         if not ready and not (began and cells[Pulse.CALL_CPU] and cells[Pulse.CALL_SIZE] > 1):
             return None
         if began:
-            # An input is not to blame for the time that its worker spent frozen, or that its chunks waited for the lock.
+            # An input is not to blame for the time that its worker spent frozen, or waiting for the lock.
             since = max(began, awake_since, self._last_frozen)
             if now - max(since, min(writable_since, since + _LONGEST_LOCK)) > self._timeout:
                 return Loss(Cause.TIMEOUT, f"was killed, because a call ran past the timeout of {self._timeout:g} s")
