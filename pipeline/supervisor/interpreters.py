@@ -49,7 +49,7 @@ def _needs(plan: Plan) -> dict[str, str]:
     if plan.dialling is None:
         names += ["psutil", "apsw" if plan.config.index == "sqlite" else "psycopg"]
     lines = [line.partition(";")[0].strip() for line in requires("predictor-pipeline") or ()]
-    return {name: next(line for line in lines if re.match(rf"{name}[\[>]", line)) for name in names}
+    return {name: next((line for line in lines if re.match(rf"{name}[\[>]", line)), name) for name in names}
 
 
 def _numbers(version: str) -> tuple[int, ...]:
