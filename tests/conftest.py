@@ -2,6 +2,7 @@ import contextlib
 import itertools
 import os
 import shutil
+import signal
 
 import pytest
 
@@ -66,6 +67,9 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "sqlite_only: is about SQLite's own ways, and is left out on PostgreSQL")
     config.addinivalue_line("markers", "slow_on_postgres: its `postgres` case counts as slow")
     config.add_cleanup(postgres.close_shared)
+    # A shell starts a background job with SIGINT ignored, and so would be every process that a test interrupts.
+    if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.hookimpl(tryfirst=True)  # Before `-m` chooses.
