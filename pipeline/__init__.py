@@ -1,4 +1,7 @@
-"""Serve a chain of Python models from a durable queue."""
+"""Serve a chain of Python models from a durable queue.
+
+The names in `__all__`, here and in `pipeline.client`, are public. Every other module is private and may change.
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING
