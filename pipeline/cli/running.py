@@ -14,6 +14,7 @@ from pipeline.core.config import Config
 from pipeline.core.errors import PipelineError
 from pipeline.core.folder import Folder, find_folder
 from pipeline.core.settings.load import load_config
+from pipeline.index.contract import Upkeep
 from pipeline.supervisor import premises
 from pipeline.supervisor.crew import Crew, profiles_of
 from pipeline.supervisor.janitor import Duties
@@ -46,7 +47,7 @@ def supervise(crew: Crew, log: Log, on_ready: Callable[[], None], *, cancel_unfi
     """On the index itself. How long results are kept is for the servers to say."""
     plan = crew.plan
     prepare_index(plan.config)
-    index = open_index(plan.config)
+    index: Upkeep = open_index(plan.config)
     if unfinished := index.start(plan.seat.name, cancel_unfinished=cancel_unfinished):
         log.write(OWN, f"going on with {unfinished} unfinished inputs")
     housework = [index.tidy] if plan.is_one_stage else [index.sweep, index.expire, index.tidy]

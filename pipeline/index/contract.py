@@ -122,7 +122,7 @@ class DirectQueue(Queue, Protocol):
         """A descriptor that is readable when `wait` would return at once."""
 
     def retire(self, name: str, stage: int, loss: Loss, *, replaced: bool) -> None:
-        """As in `Upkeep`."""
+        """As in `Registry`."""
 
     def close(self) -> None: ...
 
@@ -189,15 +189,8 @@ class Jobs(Protocol):
         """Empty until the first stage has loaded."""
 
 
-class Upkeep(Protocol):
-    """The supervisor's side."""
-
-    def start(self, seat: str = "", *, cancel_unfinished: bool = False) -> int:
-        """Takes over from the last supervisor in that seat, and frees what its workers held.
-
-        If no other is running, it frees what any worker held, and the clock goes on from where it stopped.
-        Returns the number of unfinished inputs. Raises SetupError if they were accepted for other stages.
-        """
+class Registry(Protocol):
+    """Where any supervisor reports: the index itself, or the server that it has dialled."""
 
     def attend(self) -> None:
         """Vouches for this seat's workers, and retires those of seats that have been silent for LEASE_SECONDS.
@@ -214,6 +207,23 @@ class Upkeep(Protocol):
         A gateway's name stands for all its workers, whose names are that, a dot, and their own.
         """
 
+    def announce(self, note: Note, url: str | None) -> None:
+        """Keeps a notice, and with `url` owes a webhook of it."""
+
+    def wake(self) -> None:
+        """Rings every stage's doorbell."""
+
+
+class Upkeep(Registry, Protocol):
+    """The side of a supervisor that has the index itself."""
+
+    def start(self, seat: str = "", *, cancel_unfinished: bool = False) -> int:
+        """Takes over from the last supervisor in that seat, and frees what its workers held.
+
+        If no other is running, it frees what any worker held, and the clock goes on from where it stopped.
+        Returns the number of unfinished inputs. Raises SetupError if they were accepted for other stages.
+        """
+
     def expire(self) -> bool:
         """Times out some overdue records. Returns whether more may be left."""
 
@@ -222,9 +232,3 @@ class Upkeep(Protocol):
 
     def tidy(self) -> None:
         """Does the index's own housework, so that no caller or worker pays for it. Call it a few times a second."""
-
-    def announce(self, note: Note, url: str | None) -> None:
-        """Keeps a notice, and with `url` owes a webhook of it."""
-
-    def wake(self) -> None:
-        """Rings every stage's doorbell."""

@@ -6,34 +6,19 @@ import time
 import traceback
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import Protocol
 
 from msgspec import Struct
 
 from pipeline.core.errors import PipelineError, SetupError
 from pipeline.core.jobs import Note
 from pipeline.core.states import Loss
-from pipeline.index.contract import Damaged
+from pipeline.index.contract import Damaged, Registry
 
 _EVERY = 0.2
 _BETWEEN_STEPS = 0.002  # Long enough for every waiting writer to have its turn.
 _SLOW = 2.0
 _ATTEND_EVERY = 1.0
 _LAST_ROUND = 2.0
-
-
-class Registry(Protocol):
-    """Where a supervisor reports: the index itself, as in `Upkeep`, or the server that it has dialled."""
-
-    def attend(self) -> None: ...
-
-    def leave(self) -> None: ...
-
-    def retire(self, name: str, stage: int, loss: Loss, *, replaced: bool) -> None: ...
-
-    def announce(self, note: Note, url: str | None) -> None: ...
-
-    def wake(self) -> None: ...
 
 
 class NoRegistry:

@@ -1,4 +1,4 @@
-"""The transitions of `core.states` that split a record and gather its parts."""
+"""Parts: making them from a `Many`, and finding when each record that was split can be gathered."""
 
 from collections.abc import Iterator
 from typing import TypeAlias
@@ -10,7 +10,7 @@ from pipeline.core import trail
 from pipeline.core.records import Early, Output, Parts, Record
 from pipeline.core.states import Code, Failure, Mark, State
 from pipeline.core.values import Stored
-from pipeline.index.sql import moves, splits
+from pipeline.index.sql import forgetting, lookup, moves, splits
 from pipeline.index.sql.database import Database, Transaction
 from pipeline.index.sql.splits import Split
 
@@ -20,11 +20,6 @@ PARTS_A_TURN = 16
 _INSERT = """
 INSERT INTO records (id, job, stage, state, priority, turn, marks, parent, deadline, since, size, trail, file, value)
 VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)
-"""
-_SET = """
-UPDATE records SET state = ?, stage = ?, marks = ?, since = ?, size = ?, trail = ?, file = ?, value = ?,
-    alone = 0, attempts = 0, deaths = 0
-WHERE id = ?
 """
 _IN_SPAN = "id >= ? AND id < ?"
 
@@ -53,12 +48,12 @@ def stops_at(db: Database, passed: int) -> int:
 
 def values_of(db: Database, record: Record) -> tuple[Stored, ...]:
     sql = f"SELECT file, value FROM records WHERE {_IN_SPAN} ORDER BY id"
-    return tuple(moves.stored(db, *row) for row in db.rows(sql, splits.read(db, record.id).span))
+    return tuple(lookup.stored(db, *row) for row in db.rows(sql, splits.read(db, record.id).span))
 
 
 def drop_parts(tx: Transaction, record: Record) -> None:
     """For a record that has passed its gather."""
-    moves.delete_records(tx, [splits.read(tx.db, record.id).span])
+    forgetting.delete_records(tx, [splits.read(tx.db, record.id).span])
     tx.db.rows("DELETE FROM splits WHERE id = ?", (record.id,))
 
 
@@ -81,10 +76,7 @@ def park(tx: Transaction, record: Record, output: Cell) -> bool:
     own = splits.read(tx.db, record.parent)
     if not output.is_done and record.stage + 1 < stops_at(tx.db, own.passed):
         return False
-    moves.move_out(tx, [record])
-    marks = record.marks & Mark.LASTING | Mark.DONE * output.is_done
-    cell = output.size, record.trail, output.file, output.value
-    tx.db.rows(_SET, (State.PARKED, record.stage + 1, marks, tx.now, *cell, record.id))
+    moves.park(tx, record, output.size, output.file, output.value, is_done=output.is_done)
     tx.db.rows("UPDATE splits SET open = open - 1 WHERE id = ?", (own.id,))
     if own.open == 1:
         _close(tx, own, record)
@@ -98,7 +90,7 @@ def _count(parts: list[Placed]) -> int:
 def _open(tx: Transaction, record: Record, turn: int, parts: list[Placed]) -> None:
     db, now, stage, lasting = tx.db, tx.now, record.stage + 1, record.marks & Mark.LASTING
     first, tx.ledger.next_part = tx.ledger.next_part, tx.ledger.next_part + len(parts)
-    db.rows(_SET, (State.SPLIT, stage, lasting | Mark.SPLIT, now, 0, record.trail, None, b"", record.id))
+    moves.split(tx, record)
     stops_here = stops_at(db, record.stage) == stage
     rows, sizes, inner = [], [], []
     for position, part in enumerate(parts):
@@ -115,7 +107,7 @@ def _open(tx: Transaction, record: Record, turn: int, parts: list[Placed]) -> No
         rows.append((id, *where, record.deadline, now, part.size, record.trail, part.file, part.value))
     db.each(_INSERT, rows)
     if sizes:
-        _arrive(tx, stage, record, len(sizes), sum(sizes))
+        moves.move_in(tx, stage, record.priority, len(sizes), sum(sizes))
     root, path = splits.place_of(db, record)
     own = Split(record.id, root, record.parent, first, len(parts), len(sizes) + len(inner), record.stage, 0, path)
     db.rows("INSERT INTO splits VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", astuple(own))
@@ -131,27 +123,17 @@ def _close(tx: Transaction, own: Split, kin: Record) -> None:
     db, stage = tx.db, stops_at(tx.db, own.passed)
     rows = db.rows(f"SELECT trail, CAST(sum(size) AS BIGINT) FROM records WHERE {_IN_SPAN} GROUP BY trail", own.span)
     size, past = sum(row[1] for row in rows), trail.merged([row[0] for row in rows] or [kin.trail], stage)
-    marks = kin.marks & Mark.LASTING | Mark.GATHERED
+    marks = kin.marks & Mark.LASTING
     if stage == len(db.stages):
         stage, marks = stage - 1, marks | Mark.CLOSING
     else:
         _let_pass(tx, own.parent, stage, kin)
-    db.rows(_SET, (State.OPEN, stage, marks, tx.now, size, past, None, b"", own.id))
-    _arrive(tx, stage, kin, 1, size)
+    moves.gather(tx, own.id, stage, kin.priority, marks, size, past)
 
 
 def _let_pass(tx: Transaction, id: int, gather: int, kin: Record) -> None:
     """A gather closes the innermost Many, so those around it close later, and their parts go through it one by one."""
     while id and (outer := splits.read(tx.db, id)).passed < gather:
-        sizes = tx.db.rows(
-            f"UPDATE records SET state = 0, since = ? WHERE {_IN_SPAN} AND state = ? AND marks & ? = 0 RETURNING size",
-            (tx.now, *outer.span, State.PARKED, Mark.DONE),
-        )
-        tx.db.rows("UPDATE splits SET passed = ?, open = open + ? WHERE id = ?", (gather, len(sizes), id))
-        _arrive(tx, gather, kin, len(sizes), sum(size for (size,) in sizes))
+        opened = moves.unpark(tx, outer.span, gather, kin.priority)
+        tx.db.rows("UPDATE splits SET passed = ?, open = open + ? WHERE id = ?", (gather, opened, id))
         id = outer.parent
-
-
-def _arrive(tx: Transaction, stage: int, kin: Record, records: int, size: int) -> None:
-    tx.ledger.count(stage, kin.priority, records, size)
-    tx.rings.add(stage)

@@ -14,7 +14,7 @@ def number_of(id: str) -> int:
     return int(digits, 16) if len(id) == _LENGTH and id.isascii() and not digits.strip("0123456789abcdef") else 0
 
 
-def parts(id: str) -> tuple[int, str]:
-    """The row number and the token. Text that is no id stays out of SQL, which cannot take all text."""
+def number_and_token(id: str) -> tuple[int, str]:
+    """Text that is no id stays out of SQL, which cannot take all text."""
     number = number_of(id)
     return number, id[:TOKEN_LENGTH] if number else ""

@@ -2,18 +2,18 @@
 
 from abc import ABC, abstractmethod
 
+from pipeline.index.sql.changes import SqlChanges
 from pipeline.index.sql.database import Database
-from pipeline.index.sql.intake import SqlIntake
 from pipeline.index.sql.queue import SqlQueue
 from pipeline.index.sql.upkeep import SqlUpkeep
 from pipeline.index.sql.views import SqlViews
 from pipeline.index.sql.webhooks import SqlWebhooks
 
 
-class SqlIndex(SqlQueue, SqlIntake, SqlViews, SqlWebhooks, SqlUpkeep, ABC):
+class SqlIndex(SqlQueue, SqlChanges, SqlViews, SqlWebhooks, SqlUpkeep, ABC):
     def __init__(self, db: Database) -> None:
         self.files = db.files
-        for part in (SqlQueue, SqlIntake, SqlViews, SqlWebhooks, SqlUpkeep):
+        for part in (SqlQueue, SqlChanges, SqlViews, SqlWebhooks, SqlUpkeep):
             part.__init__(self, db)
 
     @abstractmethod

@@ -1,8 +1,13 @@
-"""The transitions of `core.states` in SQL. Each keeps the records, their jobs and the ledger in step."""
+"""The transitions of `core.states` in SQL: no other module changes the state of a record or of a job.
 
+Each keeps the records, their jobs and the ledger in step. `fan.py` decides when the parts of a record make theirs.
+"""
+
+import os
 import time
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from urllib.parse import urlsplit
 
 import msgspec
 
@@ -12,17 +17,14 @@ from pipeline.core.records import Record
 from pipeline.core.states import Code, Failure, Loss, Mark, State, Suspicion, after_loss
 from pipeline.core.tally import SECONDS
 from pipeline.core.text import encodable
-from pipeline.core.values import Stored
 from pipeline.index.spool import Draft, SpooledValue
-from pipeline.index.sql import claims, handing, splits, webhooks
-from pipeline.index.sql.database import Database, Transaction
+from pipeline.index.sql import claims, handing, lookup, splits
+from pipeline.index.sql.database import Transaction
 from pipeline.index.sql.ids import public_id
 
 OPEN, BRIEF, KEPT, OWING = range(4)
-"""A job's phases."""
+"""A job's phases, which say when it may be forgotten: see `jobs.phase` in `sqlite/schema.py`."""
 
-_RECORD = "r.id, r.job, r.stage, r.priority, r.deadline, r.since, r.size, r.trail, r.file, r.value, r.marks, r.parent"
-_BY_ID = "carray(?) c CROSS JOIN records r ON r.id = c.value"
 _JOBS = "SELECT id, token, open, state, brief, opened, has_options FROM carray(?) c CROSS JOIN jobs ON id = c.value"
 _WITH_OUTPUT = "since = ?, size = ?, trail = ?, file = ?, value = ? WHERE id = ?"
 _END = f"UPDATE records SET state = 1, {_WITH_OUTPUT}"
@@ -30,38 +32,18 @@ _GO_ON = (
     f"UPDATE records SET stage = stage + 1, marks = marks & {Mark.LASTING:d}, alone = 0, attempts = 0, deaths = 0,"
     f" {_WITH_OUTPUT}"
 )
+_SET = """
+UPDATE records SET state = ?, stage = ?, marks = ?, since = ?, size = ?, trail = ?, file = ?, value = ?,
+    alone = 0, attempts = 0, deaths = 0
+WHERE id = ?
+"""
 _SIBLING_FAILED = Failure(Code.CANCELLED, "another part of the input failed")
-_OF_A_JOB = {"jobs": "id", "splits": "root", "options": "job", "events": "job", "files": "job", "webhooks": "job"}
-_UNSUCCESSFUL = State.TIMED_OUT, State.CANCELLED
 
 
-def records_by_id(db: Database, ids: Collection[int]) -> list[Record]:
-    return _records(db, f"SELECT {_RECORD} FROM {_BY_ID}", (db.bound(ids),)) if ids else []
-
-
-def open_records(db: Database, inputs: tuple[int, int]) -> list[Record]:
-    """Those of a range of inputs, and of their parts."""
-    return _records_in(db, [inputs, *splits.spans(db, inputs)], (State.OPEN, State.OPEN))
-
-
-def unsuccessful(db: Database, inputs: tuple[int, int]) -> list[Record]:
-    return _records_in(db, [inputs], _UNSUCCESSFUL)
-
-
-def stored(db: Database, file: str | None, value: bytes) -> Stored:
-    return SpooledValue(db.spool, file, value) if file else value
-
-
-def _records_in(db: Database, spans: Iterable[tuple[int, int]], states: tuple[State, State]) -> list[Record]:
-    sql = f"SELECT {_RECORD} FROM records r WHERE id >= ? AND id < ? AND state BETWEEN ? AND ? ORDER BY id"
-    return [record for span in spans for record in _records(db, sql, (*span, *states))]
-
-
-def _records(db: Database, sql: str, values: Sequence[object]) -> list[Record]:
-    return [
-        Record(id, job, stage, rank, due, since, size, past, stored(db, file, cell) if file else cell, marks, parent)
-        for id, job, stage, rank, due, since, size, past, file, cell, marks, parent in db.rows(sql, values)
-    ]
+def move_in(tx: Transaction, stage: int, priority: int, records: int, size: int) -> None:
+    """Notes that records have come to wait at a stage."""
+    tx.ledger.count(stage, priority, records, size)
+    tx.rings.add(stage)
 
 
 def move_out(tx: Transaction, records: Sequence[Record]) -> None:
@@ -95,19 +77,47 @@ def succeed(
             handing.hand_over(tx, stage + 1, plain)
 
 
+def split(tx: Transaction, record: Record) -> None:
+    """Its parts, which the caller adds, take its place."""
+    marks = record.marks & Mark.LASTING | Mark.SPLIT
+    tx.db.rows(_SET, (State.SPLIT, record.stage + 1, marks, tx.now, 0, record.trail, None, b"", record.id))
+
+
+def park(tx: Transaction, part: Record, size: int, file: str | None, value: bytes, *, is_done: bool) -> None:
+    """Holds a part's output for its siblings."""
+    move_out(tx, [part])
+    marks = part.marks & Mark.LASTING | Mark.DONE * is_done
+    tx.db.rows(_SET, (State.PARKED, part.stage + 1, marks, tx.now, size, part.trail, file, value, part.id))
+
+
+def unpark(tx: Transaction, span: tuple[int, int], stage: int, priority: int) -> int:
+    """Opens the parts that are parked at a gather and are not done. Returns how many."""
+    sizes = tx.db.rows(
+        "UPDATE records SET state = 0, since = ? WHERE id >= ? AND id < ? AND state = ? AND marks & ? = 0"
+        " RETURNING size",
+        (tx.now, *span, State.PARKED, Mark.DONE),
+    )
+    move_in(tx, stage, priority, len(sizes), sum(size for (size,) in sizes))
+    return len(sizes)
+
+
+def gather(tx: Transaction, id: int, stage: int, priority: int, marks: int, size: int, past: bytes) -> None:
+    """Opens a record that was split, now that all its parts are parked."""
+    tx.db.rows(_SET, (State.OPEN, stage, marks | Mark.GATHERED, tx.now, size, past, None, b"", id))
+    move_in(tx, stage, priority, 1, size)
+
+
 def fail(tx: Transaction, records: Sequence[Record], failure: Failure) -> None:
     """Ends records where they are, and with a part its input. They keep their values, for a retry."""
     db = tx.db
     ended = [record for record in records if not record.parent]
     parts = [record for record in records if record.parent]
     if parts:  # One may have been cancelled for a sibling, earlier in this transaction.
-        open = db.rows(f"SELECT id FROM {_BY_ID} WHERE state = 0", (db.bound(part.id for part in parts),))
-        ids = {id for (id,) in open}
-        parts = [part for part in parts if part.id in ids]
+        parts = lookup.still_open(db, parts)
     _stop(tx, ended + parts, failure)
     one_of_each_split = {part.parent: part for part in parts}
     for root, part in {splits.read(db, parent).root: part for parent, part in one_of_each_split.items()}.items():
-        if siblings := open_records(db, (root, root + 1)):
+        if siblings := lookup.open_records(db, (root, root + 1)):
             claims.withdraw(tx.ledger, {sibling.id for sibling in siblings})
             _stop(tx, siblings, _SIBLING_FAILED)
         sql = "UPDATE records SET state = ?, failure = ?, stage = ?, trail = ? WHERE id = ?"
@@ -119,6 +129,12 @@ def fail(tx: Transaction, records: Sequence[Record], failure: Failure) -> None:
 
 def time_out(tx: Transaction, records: Sequence[Record]) -> None:
     fail(tx, records, Failure(Code.QUEUE_TIMEOUT, "the input was still waiting at the end of its queue_timeout"))
+
+
+def cancel(tx: Transaction, job: int, total: int, reason: str) -> None:
+    records = lookup.open_records(tx.db, (job, job + total))
+    claims.withdraw(tx.ledger, {record.id for record in records})
+    fail(tx, records, Failure(Code.CANCELLED, reason))
 
 
 def blame(tx: Transaction, records: Sequence[Record], loss: Loss, *, ran_alone: bool) -> None:
@@ -142,7 +158,7 @@ def reopen(tx: Transaction, job: int, inputs: Sequence[Record], queue_timeout: f
     records = [record for record in inputs if not record.marks & Mark.SPLIT]
     for id in (record.id for record in inputs if record.marks & Mark.SPLIT):
         spans = splits.spans(db, (id, id + 1))
-        records += _records_in(db, spans, _UNSUCCESSFUL)
+        records += lookup.unsuccessful_records(db, spans)
         db.rows("UPDATE records SET state = ?, failure = NULL, deadline = ? WHERE id = ?", (State.SPLIT, deadline, id))
         db.each("UPDATE records SET deadline = ? WHERE id >= ? AND id < ?", [(deadline, *span) for span in spans])
     db.each(
@@ -158,26 +174,24 @@ def reopen(tx: Transaction, job: int, inputs: Sequence[Record], queue_timeout: f
     db.rows("DELETE FROM webhooks WHERE job = ?", (job,))  # The ending that it would tell of is no more.
     tx.ledger.inputs += len(inputs)
     for record in records:
-        tx.ledger.count(record.stage, record.priority, 1, record.size)
-        tx.rings.add(record.stage)
+        move_in(tx, record.stage, record.priority, 1, record.size)
 
 
-def forget(tx: Transaction, spans: Sequence[tuple[int, int]]) -> None:
-    """Deletes jobs that have ended, and all that is theirs, by ranges of ids."""
-    db = tx.db
-    for span in spans:
-        delete_records(tx, [span, *splits.spans(db, span)])
-        tx.released.update(key for (key,) in db.rows("SELECT key FROM files WHERE job >= ? AND job < ?", span))
-    for table, column in _OF_A_JOB.items():
-        db.each(f"DELETE FROM {table} WHERE {column} >= ? AND {column} < ?", spans)
+def keep(tx: Transaction, jobs: Iterable[tuple[int, str]]) -> None:
+    """Makes brief jobs, given by number and token, ordinary ones."""
+    phase = f"CASE phase WHEN {BRIEF} THEN {KEPT} ELSE phase END"
+    tx.db.each(f"UPDATE jobs SET brief = 0, phase = {phase} WHERE id = ? AND token = ?", jobs)
 
 
-def delete_records(tx: Transaction, spans: Sequence[tuple[int, int]]) -> None:
-    for span in spans:
-        # With IS NOT NULL, PostgreSQL might go through the whole of records_file.
-        files = tx.db.rows("SELECT file FROM records WHERE id >= ? AND id < ? AND coalesce(file, '') <> ''", span)
-        tx.released.update(file for (file,) in files)
-    tx.db.each("DELETE FROM records WHERE id >= ? AND id < ?", spans)
+def owe_webhook(tx: Transaction, url: str, job: int | None, body: bytes | None = None) -> None:
+    row = f"msg_{os.urandom(16).hex()}", url, urlsplit(url).netloc.rpartition("@")[2], tx.now, job, body
+    tx.db.rows("INSERT INTO webhooks (id, url, receiver, due, job, body) VALUES (?, ?, ?, ?, ?, ?)", row)
+
+
+def end_webhook(tx: Transaction, id: str) -> None:
+    """It was delivered or given up, so its job may be forgotten."""
+    tx.db.rows(f"UPDATE jobs SET phase = {KEPT} WHERE id = (SELECT job FROM webhooks WHERE id = ?)", (id,))
+    tx.db.rows("DELETE FROM webhooks WHERE id = ?", (id,))
 
 
 def _stop(tx: Transaction, records: Sequence[Record], failure: Failure) -> None:
@@ -219,7 +233,7 @@ def settle_jobs(tx: Transaction, counts: Mapping[int, int], state: int) -> None:
             continue
         phase = BRIEF if brief and worst == 1 else KEPT
         if has_options and (url := tx.db.rows("SELECT webhook FROM options WHERE job = ?", (job,))[0][0]):
-            webhooks.owe(tx, url, job)
+            owe_webhook(tx, url, job)
             phase = OWING
         ended.append((worst, phase, now, finished_at, job))
         seconds.append(now - opened)

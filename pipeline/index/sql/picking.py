@@ -11,7 +11,7 @@ from pipeline.core.jobs import UnknownFunction
 from pipeline.core.records import Batch, Idle, Record, Worker
 from pipeline.core.states import Code, Failure, Mark
 from pipeline.core.values import decode_portable
-from pipeline.index.sql import claims, fan, moves, streams
+from pipeline.index.sql import claims, fan, lookup, moves, streams
 from pipeline.index.sql.database import Transaction
 
 _WIDER = 8
@@ -39,7 +39,7 @@ def pick(tx: Transaction, worker: Worker, held: set[int], chooser: Chooser) -> t
     if not rows:
         return Idle()
     if rows[0][3]:
-        return moves.records_by_id(db, [rows[0][0]]), function
+        return lookup.records_by_id(db, [rows[0][0]]), function
     ids, sizes, priorities, _, _ = zip(*[row for row in rows if not row[3]], strict=True)
     [(since,)] = db.rows("SELECT since FROM records WHERE id = ?", (ids[0],))
     paces = [tally.pace for tally in ledger.tally.stages]
@@ -49,7 +49,7 @@ def pick(tx: Transaction, worker: Worker, held: set[int], chooser: Chooser) -> t
     choice = chooser.choose(backlog, db.clock())
     if not choice.take:
         return Idle(choice.wait)
-    return moves.records_by_id(db, [ids[position] for position in choice.take]), function
+    return lookup.records_by_id(db, [ids[position] for position in choice.take]), function
 
 
 def batch_of(tx: Transaction, number: int, records: list[Record], function: str) -> Batch:
@@ -68,7 +68,7 @@ def is_swamped(tx: Transaction, stage: int) -> bool:
     loads = tx.ledger.loads
     if stage == len(loads) or loads[stage].bytes <= BATCH_BYTES:
         return False
-    held = moves.records_by_id(tx.db, claims.held(tx.ledger, stage))
+    held = lookup.records_by_id(tx.db, claims.held(tx.ledger, stage))
     claimable_bytes = loads[stage].bytes - sum(record.size for record in held)
     return claimable_bytes > BATCH_BYTES and loads[stage].records - len(held) >= (tx.db.stages[stage].batch_size or 1)
 
@@ -91,7 +91,7 @@ def _like_the_first(tx: Transaction, worker: Worker, rows: Sequence[Any]) -> tup
         lack = tx.ledger.lacks(function) if function else False
         if isinstance(lack, UnknownFunction):
             tx.ledger_changed = True
-            records = moves.records_by_id(db, [id for id in ids if jobs[id] == job])
+            records = lookup.records_by_id(db, [id for id in ids if jobs[id] == job])
             moves.fail(tx, records, Failure(Code.UNKNOWN_FUNCTION, str(lack)))
             return None
         # While a stage that may define its function is loading, a record has no kind, and waits.

@@ -12,7 +12,7 @@ from pipeline.core.records import Batch, Chunk, Example, Idle, Report, Worker, l
 from pipeline.core.states import Cause, Loss
 from pipeline.index.contract import Unavailable
 from pipeline.index.spool import Draft
-from pipeline.index.sql import chains, claims, finishing, handing, moves, picking, roster
+from pipeline.index.sql import chains, claims, finishing, forgetting, handing, moves, picking, roster
 from pipeline.index.sql.database import Database, Reading, Transaction
 from pipeline.index.sql.ledger import Standing
 from pipeline.index.sql.streams import Senders
@@ -131,7 +131,7 @@ class SqlQueue:
             before = read_example(tx.db, stage)
             if before is None or before.code != example.code or not before.values:
                 tx.db.rows("DELETE FROM examples WHERE stage = ?", (stage,))
-                moves.forget(tx, [(-stage - 1, -stage)])
+                forgetting.delete_jobs(tx, [(-stage - 1, -stage)])
                 tx.db.rows("INSERT INTO examples VALUES (?, ?)", (stage, msgspec.msgpack.encode(astuple(example))))
                 tx.attach(-stage - 1, files)
 

@@ -4,7 +4,7 @@ import msgspec
 
 from pipeline.core.records import Worker
 from pipeline.core.states import Loss
-from pipeline.index.sql import claims, moves
+from pipeline.index.sql import claims, lookup, moves
 from pipeline.index.sql.database import Database, Transaction
 
 
@@ -26,7 +26,7 @@ def recount(tx: Transaction) -> None:
 
 def end_lease(tx: Transaction, name: str, loss: Loss) -> None:
     for ids, ran_alone in claims.end_lease(tx.ledger, name, between_calls=loss.between_calls):
-        moves.blame(tx, moves.records_by_id(tx.db, ids), loss, ran_alone=ran_alone)
+        moves.blame(tx, lookup.records_by_id(tx.db, ids), loss, ran_alone=ran_alone)
 
 
 def retire(tx: Transaction, name: str, loss: Loss) -> None:

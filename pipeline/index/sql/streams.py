@@ -10,7 +10,7 @@ from pipeline.core.records import Batch, Chunk, Record
 from pipeline.core.states import Mark
 from pipeline.index.sql import splits
 from pipeline.index.sql.database import Database, Transaction
-from pipeline.index.sql.ids import parts, public_id
+from pipeline.index.sql.ids import number_and_token, public_id
 
 _PAGE_BYTES = 128_000
 _BYTES_BESIDE_DATA = 200
@@ -52,7 +52,7 @@ def read(db: Database, id: str, after: int, stages_of: Callable[[int], Sequence[
     """One statement, so that no event can come between reading the last and seeing that the job has ended."""
     events: list[Event] = []
     size, open = 0, None
-    with contextlib.closing(db.events(*parts(id), after, _PAGE_BYTES)) as rows:
+    with contextlib.closing(db.events(*number_and_token(id), after, _PAGE_BYTES)) as rows:
         for open, chain, number, index, path, stage, data in rows:  # noqa: B007 - `open` is read below
             if size > _PAGE_BYTES:
                 return Events(events, has_more=True, has_ended=False)

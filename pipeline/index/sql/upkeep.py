@@ -4,9 +4,8 @@ from collections.abc import Sequence
 
 from pipeline.core.jobs import BRIEF_SECONDS
 from pipeline.core.states import LEASE_SECONDS, Cause, Loss
-from pipeline.index.sql import chains, claims, moves, roster
+from pipeline.index.sql import chains, claims, forgetting, lookup, moves, roster
 from pipeline.index.sql.database import Database, Reading, Transaction
-from pipeline.index.sql.intake import cancel_job
 
 _AT_ONCE = 200
 _OUT_OF_TOUCH = 5.0
@@ -33,7 +32,7 @@ class SqlUpkeep:
                 tx.now = tx.ledger.clock
             if cancel_unfinished:
                 for number, total in db.rows("SELECT id, total FROM jobs WHERE phase = 0"):
-                    cancel_job(tx, number, total, "the operator cancelled all unfinished jobs")
+                    moves.cancel(tx, number, total, "the operator cancelled all unfinished jobs")
             chains.adopt(tx, is_alone=is_alone)
             _vacate(tx, [*seats, seat] if is_alone else [seat], Loss(Cause.SERVER_DIED))
             db.rows(_ATTEND, (seat, tx.now))
@@ -41,7 +40,7 @@ class SqlUpkeep:
                 for load in tx.ledger.loads:
                     load.functions = None  # The code may have changed.
                 db.rows("DELETE FROM examples")
-                moves.forget(tx, [(_BELOW_EXAMPLES, 0)])
+                forgetting.delete_jobs(tx, [(_BELOW_EXAMPLES, 0)])
                 tx.rings.clear()
         db.files.remove_abandoned()
         return tx.ledger.inputs
@@ -77,7 +76,7 @@ class SqlUpkeep:
         with Transaction(self._db) as tx:
             held, overdue = claims.held(tx.ledger), []
             for number, total in tx.db.rows(_DUE, (moves.OPEN, tx.now, _AT_ONCE + len(held))):
-                records = moves.open_records(tx.db, (number, number + total))
+                records = lookup.open_records(tx.db, (number, number + total))
                 overdue += [record for record in records if record.id not in held]
                 if len(overdue) >= _AT_ONCE:
                     break
@@ -107,7 +106,7 @@ class SqlUpkeep:
                 spans.append((first, number + max(total, 1)))
                 if (count := count + max(total, 1)) >= _AT_ONCE:
                     break
-            moves.forget(tx, spans)
+            forgetting.delete_jobs(tx, spans)
         return count >= _AT_ONCE
 
 

@@ -13,7 +13,7 @@ from pipeline.core.tally import Snapshot, StageNow
 from pipeline.index.spool import SpooledValue
 from pipeline.index.sql import claims, roster, streams
 from pipeline.index.sql.database import Database, Reading
-from pipeline.index.sql.ids import number_of, parts, public_id
+from pipeline.index.sql.ids import number_and_token, number_of, public_id
 from pipeline.index.sql.queue import read_example
 
 _JOB = "j.id, j.token, j.chain, j.total, j.open, j.state, j.created_at, j.finished_at, j.has_options"
@@ -60,7 +60,7 @@ class SqlViews:
 
     def file(self, id: str, key: str) -> File | None:
         sql = "SELECT name FROM jobs j JOIN files ON job = j.id WHERE j.id = ? AND token = ? AND files.key = ?"
-        rows = self._db.rows(sql, (*parts(id), key)) if key.isascii() else None
+        rows = self._db.rows(sql, (*number_and_token(id), key)) if key.isascii() else None
         return File(key, rows[0][0]) if rows else None
 
     def page(self, status: Status | None, start: int | None, limit: int) -> Page:
@@ -118,7 +118,7 @@ class SqlViews:
 
     def _jobs(self, rows: Sequence[Any], results: dict[int, list[Result]]) -> list[Job]:
         jobs = []
-        line = None
+        queue = None
         for number, token, chain, total, open, state, created_at, finished_at, has_options in rows:
             id, stages = public_id(token, number), self._chain(chain)
             names = self._names(number) if has_options else None
@@ -126,8 +126,8 @@ class SqlViews:
                 own = results.get(number, ())
                 jobs.append(Job(id, ENDINGS[state], total, total, created_at, finished_at, stages, own, None, names))
                 continue
-            line = line or _Line(self._db)
-            position = line.position(number, total) if open == total else None
+            queue = queue or _FirstQueue(self._db)
+            position = queue.position(number, total) if open == total else None
             status: Status = "running" if position is None else "queued"
             jobs.append(Job(id, status, total, total - open, created_at, None, stages, (), position, names))
         return jobs
@@ -143,7 +143,7 @@ class SqlViews:
         return self._chains.setdefault(chain, tuple(msgspec.json.decode(stages)))
 
 
-class _Line:
+class _FirstQueue:
     """The queue before the first stage."""
 
     def __init__(self, db: Database) -> None:

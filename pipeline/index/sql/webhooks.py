@@ -1,14 +1,13 @@
 """The webhooks that are owed, and the notices."""
 
 import math
-import os
-from urllib.parse import urlsplit
 
 import msgspec
 
 from pipeline.core.jobs import Note
 from pipeline.core.text import timestamp
 from pipeline.core.webhooks import Webhook
+from pipeline.index.sql import moves
 from pipeline.index.sql.database import Database, Reading, Transaction
 from pipeline.index.sql.ids import public_id
 
@@ -30,7 +29,7 @@ class SqlWebhooks:
             tx.db.rows("DELETE FROM notices WHERE id <= ?", (id - _NOTICES_KEPT,))
             if url is not None:
                 body = {"type": "notice", "timestamp": timestamp(note.time), "source": note.source, "text": note.text}
-                owe(tx, url, None, msgspec.json.encode(body))
+                moves.owe_webhook(tx, url, None, msgspec.json.encode(body))
 
     def due_webhooks(self, most: int) -> list[Webhook]:
         due, receiver = [], ""
@@ -50,11 +49,5 @@ class SqlWebhooks:
         with Transaction(self._db) as tx:
             if again_in is not None:
                 tx.db.rows("UPDATE webhooks SET tries = tries + 1, due = ? WHERE id = ?", (tx.now + again_in, id))
-                return
-            tx.db.rows("UPDATE jobs SET phase = 2 WHERE id = (SELECT job FROM webhooks WHERE id = ?)", (id,))
-            tx.db.rows("DELETE FROM webhooks WHERE id = ?", (id,))
-
-
-def owe(tx: Transaction, url: str, job: int | None, body: bytes | None = None) -> None:
-    row = f"msg_{os.urandom(16).hex()}", url, urlsplit(url).netloc.rpartition("@")[2], tx.now, job, body
-    tx.db.rows("INSERT INTO webhooks (id, url, receiver, due, job, body) VALUES (?, ?, ?, ?, ?, ?)", row)
+            else:
+                moves.end_webhook(tx, id)

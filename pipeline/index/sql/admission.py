@@ -1,19 +1,17 @@
-"""The operations that change jobs on a caller's word."""
+"""Deciding which of a group of new jobs get in, and writing those."""
 
 import os
 import time
-from collections.abc import Collection, Sequence
 from typing import Any
 
 import msgspec
 
 from pipeline.core.jobs import Admission, KeyReused, NewJob, Options, QueueFull, UnknownFunction
-from pipeline.core.states import Code, Failure, Mark, State
-from pipeline.index.contract import Conflict
+from pipeline.core.states import Mark, State
 from pipeline.index.spool import Draft
-from pipeline.index.sql import claims, handing, moves
+from pipeline.index.sql import handing, moves
 from pipeline.index.sql.database import Database, Transaction
-from pipeline.index.sql.ids import TOKEN_LENGTH, parts, public_id
+from pipeline.index.sql.ids import TOKEN_LENGTH, public_id
 from pipeline.index.sql.ledger import Ledger
 
 _INSERT_JOB = """
@@ -28,62 +26,7 @@ VALUES (?1, ?1, ?2, 0, ?3, ?4, ?5, ?6, ?7, ?8, ?9)
 """
 
 
-class SqlIntake:
-    def __init__(self, db: Database) -> None:
-        self._db = db
-
-    def submit(self, jobs: Sequence[NewJob]) -> list[Admission]:
-        db = self._db
-        draft = db.draft([value for job in jobs for value in job.inputs], db.room.for_jobs)
-        db.spool.sync(file.key for job in jobs if job.options for file in job.options.files)
-        with Transaction(db, draft) as tx:
-            group = _Group(tx, draft, len(jobs))
-            admissions = list(map(group.admit, jobs))
-            group.write()
-        return admissions
-
-    def cancel(self, id: str) -> bool:
-        with Transaction(self._db) as tx:
-            if found := _find(tx, id):
-                cancel_job(tx, found[0], found[1], "the job was cancelled")
-        return bool(found)
-
-    def retry(self, id: str) -> bool:
-        with Transaction(self._db) as tx:
-            if not (found := _find(tx, id)):
-                return False
-            number, total, open, chain, queue_timeout = found
-            if open:
-                raise Conflict("the job has not ended; wait for it, or cancel it first")
-            if records := moves.unsuccessful(tx.db, (number, number + total)):
-                if chain != tx.ledger.chain:
-                    raise Conflict("the stages have changed since the job was submitted; submit it again")
-                moves.reopen(tx, number, records, queue_timeout)
-        return True
-
-    def delete(self, id: str) -> bool:
-        with Transaction(self._db) as tx:
-            if found := _find(tx, id):
-                number, total = found[:2]
-                cancel_job(tx, number, total, "the job was deleted")
-                moves.forget(tx, [(number, number + max(total, 1))])
-        return bool(found)
-
-    def dismiss(self, name: str) -> bool:
-        with Transaction(self._db) as tx:
-            if is_known := name in tx.ledger.leases:
-                tx.db.rows("UPDATE workers SET is_dismissed = 1 WHERE name = ?", (name,))
-        return is_known
-
-    def keep(self, ids: Collection[str]) -> None:
-        with Transaction(self._db):
-            self._db.each(
-                "UPDATE jobs SET brief = 0, phase = CASE phase WHEN 1 THEN 2 ELSE phase END WHERE id = ? AND token = ?",
-                map(parts, ids),
-            )
-
-
-class _Group:
+class Group:
     """Jobs that are committed together. They must come in the order of the draft's values."""
 
     def __init__(self, tx: Transaction, draft: Draft, count: int) -> None:
@@ -150,17 +93,6 @@ class _Group:
             self._tx.attach(number, options.files)
         self._is_plain = False
         return Mark.PARAMS * bool(options.params) | Mark.NAMED * bool(options.function)
-
-
-def cancel_job(tx: Transaction, number: int, total: int, reason: str) -> None:
-    records = moves.open_records(tx.db, (number, number + total))
-    claims.withdraw(tx.ledger, {record.id for record in records})
-    moves.fail(tx, records, Failure(Code.CANCELLED, reason))
-
-
-def _find(tx: Transaction, id: str) -> tuple[int, int, int, int, float] | None:
-    sql = "SELECT id, total, open, chain, queue_timeout FROM jobs WHERE id = ? AND token = ?"
-    return next(iter(tx.db.rows(sql, parts(id))), None)
 
 
 def _job_with_key(db: Database, key: str) -> tuple[str, bytes | None] | None:

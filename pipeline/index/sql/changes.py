@@ -1,0 +1,67 @@
+"""The operations that change jobs on a caller's word."""
+
+from collections.abc import Collection, Sequence
+
+from pipeline.core.jobs import Admission, NewJob
+from pipeline.index.contract import Conflict
+from pipeline.index.sql import forgetting, lookup, moves
+from pipeline.index.sql.admission import Group
+from pipeline.index.sql.database import Database, Transaction
+from pipeline.index.sql.ids import number_and_token
+
+
+class SqlChanges:
+    def __init__(self, db: Database) -> None:
+        self._db = db
+
+    def submit(self, jobs: Sequence[NewJob]) -> list[Admission]:
+        db = self._db
+        draft = db.draft([value for job in jobs for value in job.inputs], db.room.for_jobs)
+        db.spool.sync(file.key for job in jobs if job.options for file in job.options.files)
+        with Transaction(db, draft) as tx:
+            group = Group(tx, draft, len(jobs))
+            admissions = list(map(group.admit, jobs))
+            group.write()
+        return admissions
+
+    def cancel(self, id: str) -> bool:
+        with Transaction(self._db) as tx:
+            if found := _find(tx, id):
+                moves.cancel(tx, found[0], found[1], "the job was cancelled")
+        return bool(found)
+
+    def retry(self, id: str) -> bool:
+        with Transaction(self._db) as tx:
+            if not (found := _find(tx, id)):
+                return False
+            number, total, open, chain, queue_timeout = found
+            if open:
+                raise Conflict("the job has not ended; wait for it, or cancel it first")
+            if records := lookup.unsuccessful_records(tx.db, [(number, number + total)]):
+                if chain != tx.ledger.chain:
+                    raise Conflict("the stages have changed since the job was submitted; submit it again")
+                moves.reopen(tx, number, records, queue_timeout)
+        return True
+
+    def delete(self, id: str) -> bool:
+        with Transaction(self._db) as tx:
+            if found := _find(tx, id):
+                number, total = found[:2]
+                moves.cancel(tx, number, total, "the job was deleted")
+                forgetting.delete_jobs(tx, [(number, number + max(total, 1))])
+        return bool(found)
+
+    def dismiss(self, name: str) -> bool:
+        with Transaction(self._db) as tx:
+            if is_known := name in tx.ledger.leases:
+                tx.db.rows("UPDATE workers SET is_dismissed = 1 WHERE name = ?", (name,))
+        return is_known
+
+    def keep(self, ids: Collection[str]) -> None:
+        with Transaction(self._db) as tx:
+            moves.keep(tx, map(number_and_token, ids))
+
+
+def _find(tx: Transaction, id: str) -> tuple[int, int, int, int, float] | None:
+    sql = "SELECT id, total, open, chain, queue_timeout FROM jobs WHERE id = ? AND token = ?"
+    return next(iter(tx.db.rows(sql, number_and_token(id))), None)
