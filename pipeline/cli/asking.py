@@ -16,17 +16,15 @@ import msgspec
 from pipeline.cli.terminal import harmless
 from pipeline.core.config import Config
 from pipeline.core.errors import PipelineError, SetupError
-from pipeline.core.folder import find_folder
+from pipeline.core.folder import SEAT_LOCK, find_folder
+from pipeline.core.settings.access import KEY_VARIABLE
 from pipeline.core.settings.load import state_of
 from pipeline.core.sockets import OWNER_SOCKET, connect, short_path
 
-KEY_VARIABLE = "PIPELINE_CLIENT_KEY"
 NOT_SO = 5
 """The exit status where the server has answered, but is not ready, or the awaited job has not succeeded."""
 
 _PATIENCE = 30.0
-_STATE_LOCK = "server.lock"
-"""It marks a state folder whose server has stopped."""
 _T = TypeVar("_T")
 
 
@@ -135,7 +133,7 @@ def of_folder(path: Path) -> Iterator[Server]:
 
 
 def _owner_socket(path: Path) -> Path:
-    if (path / OWNER_SOCKET).is_socket() or (path / _STATE_LOCK).exists():
+    if (path / OWNER_SOCKET).is_socket() or (path / SEAT_LOCK).exists():  # The lock stays when its server stops.
         return path / OWNER_SOCKET
     root = path
     try:

@@ -11,9 +11,7 @@ import httpx
 from pipeline.client.steps import Close, Plan, Read, Send, Sleep, Step, T
 from pipeline.client.submissions import Submission
 from pipeline.core.errors import PipelineError
-from pipeline.core.settings.access import is_loopback
-
-KEY_VARIABLE = "PIPELINE_CLIENT_KEY"
+from pipeline.core.settings.access import KEY_VARIABLE, is_loopback
 
 _CONNECT_SECONDS = 10.0
 _PIECES = "pipeline.pieces"

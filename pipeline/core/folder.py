@@ -8,9 +8,12 @@ from pathlib import Path
 from msgspec import Struct
 
 from pipeline.core.errors import SetupError
+from pipeline.core.text import encodable
 
 CONFIG_FILE = "config.yaml"
 CODE_FOLDER = "predictors"
+SEAT_LOCK = "server.lock"
+"""In the state folder, and in the folder of each other seat."""
 
 _STAGE = r"predictor(?:_([0-9]+))?\.py"
 # Nothing may stand between the number and `.py`, nor may a backup's ending follow: such files are set aside on purpose.
@@ -31,6 +34,11 @@ def find_folder(path: Path) -> Folder:
         return _find(Path(os.path.realpath(path)))
     except OSError as error:
         raise SetupError(f"Cannot read {error.filename or path}: {error.strerror}.") from None
+
+
+def name_of(code: Path) -> str:
+    """What to call a pipeline whose example gives no name, from the folder that holds its predictors."""
+    return encodable(code.parent.name if code.name == CODE_FOLDER else code.name)
 
 
 def _find(root: Path) -> Folder:

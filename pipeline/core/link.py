@@ -62,8 +62,12 @@ class WorkerBrief(Struct, frozen=True):
     dialling: Dialling | None = None
 
     @property
+    def stage_name(self) -> str:
+        return list(self.config.stages)[self.stage]
+
+    @property
     def own(self) -> StageConfig:
-        return list(self.config.stages.values())[self.stage]
+        return self.config.stages[self.stage_name]
 
 
 class HttpBrief(Struct, frozen=True):

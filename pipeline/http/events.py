@@ -16,6 +16,7 @@ from pipeline.core.jobs import Event, Events
 from pipeline.http import parameters, replies
 from pipeline.http.problems import no_such_job
 from pipeline.http.service import Service
+from pipeline.http.watcher import until_gone
 from pipeline.index.contract import Unavailable
 
 _LARGEST_ID = 2**53
@@ -52,7 +53,7 @@ class EventRoutes:
             if status == 200 and request.method != "HEAD":
                 async with asyncio.TaskGroup() as tasks:
                     sending = tasks.create_task(self._send_all(id, after, send))
-                    leaving = tasks.create_task(_until_gone(receive))
+                    leaving = tasks.create_task(until_gone(receive))
                     sending.add_done_callback(lambda _: leaving.cancel())
                     leaving.add_done_callback(lambda _: sending.cancel())
             await send({"type": "http.response.body"})
@@ -92,8 +93,3 @@ class EventRoutes:
             fields["data"] = replies.value_of(event.data, id, self._prefix)
         kind = b"reset" if event.data is None else b"chunk"
         return b"id: %d\nevent: %b\ndata: %b\n\n" % (2 * event.id, kind, msgspec.json.encode(fields))
-
-
-async def _until_gone(receive: Receive) -> None:
-    while (await receive())["type"] != "http.disconnect":
-        pass

@@ -8,10 +8,10 @@ from msgspec import Raw
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
-from pipeline.core.jobs import Job, NewJob, Options
+from pipeline.core.jobs import Job, NewJob
 from pipeline.core.values import JSON, MSGPACK, tagged
 from pipeline.http import parameters
-from pipeline.http.body.submission import Submission, fingerprint
+from pipeline.http.body.submission import Submission, fingerprint, options_of
 from pipeline.http.body.uploads import Upload
 from pipeline.http.parameters import Headers
 from pipeline.http.problems import Problem
@@ -89,7 +89,9 @@ class Submitting:
                 inputs.append(given.file.as_input(as_text=paths_as_text))
                 is_plain = False
         timeout, brief = submission.queue_timeout or config.queue_timeout, seconds is None and key is None
-        job = NewJob(inputs, priority, timeout, brief, key, digest, None if is_plain else self._options(submission))
+        webhook = allowed_url(submission.webhook, config) if submission.webhook else ""
+        options = None if is_plain else options_of(submission, webhook)
+        job = NewJob(inputs, priority, timeout, brief, key, digest, options)
         waiter = Waiter(service.watcher.loop.create_future(), receive, patience if seconds is None else seconds)
         service.desk.submit(job, submission.size, waiter)
         return waiter
@@ -110,12 +112,6 @@ class Submitting:
             files.discard(drafts)
             raise
         return waiter, wanted_type(headers.get(b"accept", b""), submission.msgpack)
-
-    def _options(self, submission: Submission) -> Options:
-        uploads = [given for given in submission.inputs if isinstance(given, Upload)]
-        webhook = allowed_url(submission.webhook, self._service.config) if submission.webhook else ""
-        names = [given.name if isinstance(given, Upload) else None for given in submission.inputs] if uploads else None
-        return Options(submission.params, submission.function or "", webhook, names, [given.file for given in uploads])
 
     async def if_there_is_room(self, write: Callable[[Jobs], object]) -> None:
         with contextlib.suppress(DiskFull):

@@ -149,8 +149,7 @@ class Watcher:
 
     def _listen_for_leaving(self, waiter: Waiter) -> None:
         async def listen() -> None:
-            while (await waiter.receive())["type"] != "http.disconnect":
-                pass
+            await until_gone(waiter.receive)
             self._release(waiter, lambda: waiter.answer.set_exception(ClientDisconnect()))
 
         task = self.loop.create_task(listen())
@@ -173,3 +172,8 @@ def _tell(waiters: Collection[Waiter], outcome: Job | Exception | None) -> None:
             waiter.answer.set_exception(outcome)
         else:
             waiter.answer.set_result(outcome)
+
+
+async def until_gone(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass

@@ -1,6 +1,9 @@
 """How much of the disk may be used. Deleting needs room too, so new jobs stop first, and then outputs."""
 
+import contextlib
+import errno
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 from pipeline.index.contract import DiskFull
@@ -30,3 +33,13 @@ class Room:
         if self._free - size < floor:
             raise DiskFull(f"the state folder's disk is nearly full: {self._free // 1_000_000} MB are free")
         self._free -= size
+
+
+@contextlib.contextmanager
+def reporting_full_disk() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise DiskFull("the state folder's disk is full") from None
+        raise

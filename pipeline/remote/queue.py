@@ -27,7 +27,7 @@ _LOST = "the connection to the server was lost"
 
 def queue_for(brief: WorkerBrief, pulse: Pulse) -> "RemoteQueue":
     assert brief.dialling is not None
-    stage = list(brief.config.stages)[brief.stage]
+    stage = brief.stage_name
     hello = wire.Hello(brief.name, stage, brief.sources, brief.hardware, brief.dialling.ahead)
     return RemoteQueue(brief.dialling.relay, hello, Path(brief.scratch), pulse.beat, lambda: pulse.order == Order.STOP)
 

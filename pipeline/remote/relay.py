@@ -21,6 +21,7 @@ from websockets.exceptions import ConnectionClosed
 from pipeline.core.errors import PipelineError, SetupError
 from pipeline.core.jobs import Note
 from pipeline.core.states import Loss
+from pipeline.core.text import encodable
 from pipeline.remote.channel import LENGTH_BYTES, with_length
 from pipeline.remote.dialling import Dialler
 from pipeline.remote.protocol import messages as wire
@@ -215,4 +216,4 @@ async def _send_if_open(connection: ClientConnection, message: wire.Message) -> 
 
 
 def _short(text: str) -> str:
-    return text[:_LONGEST_TEXT].encode(errors="backslashreplace").decode()
+    return encodable(text[:_LONGEST_TEXT])

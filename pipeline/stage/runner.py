@@ -6,6 +6,7 @@ from collections.abc import Collection, Sequence
 from difflib import get_close_matches
 from itertools import islice
 
+from pipeline.core.allowance import Allowance
 from pipeline.core.authoring import notice
 from pipeline.core.records import Batch, Example, Record, is_output, leaves
 from pipeline.core.states import Cause, Code, Failure, Loss
@@ -18,8 +19,8 @@ from pipeline.stage.calling import Call, Caller, OutletMaker
 from pipeline.stage.isolating import Verdict, isolate
 from pipeline.stage.shelf import Shelf
 
-_TRACEBACKS_AT_ONCE = 10.0
-_TRACEBACKS_A_SECOND = 1.0
+_TRACEBACKS_AT_ONCE = 10
+_SECONDS_A_TRACEBACK = 1.0
 
 
 class Runner:
@@ -34,9 +35,7 @@ class Runner:
         self._caller = caller
         self._example = Example()
         """Those of the example's inputs that are known to succeed."""
-        self._may_log = _TRACEBACKS_AT_ONCE
-        self._logged_at = 0.0
-        self._unlogged = 0
+        self._logging = Allowance(_TRACEBACKS_AT_ONCE, _SECONDS_A_TRACEBACK)
 
     def run(self, batch: Batch, outlet: OutletMaker) -> Verdict:
         batcher, records = self.batchers.of(batch.function), batch.records
@@ -158,14 +157,9 @@ class Runner:
 
     def _log(self, failure: Failure, opening: str) -> None:
         """A stage that fails everything must not spend its time, and the disk, on saying so."""
-        now = time.monotonic()
-        self._may_log = min(_TRACEBACKS_AT_ONCE, self._may_log + (now - self._logged_at) * _TRACEBACKS_A_SECOND)
-        self._logged_at = now
-        if self._may_log < 1:
-            self._unlogged += 1
+        if (unlogged := self._logging.take(time.monotonic())) is None:
             return
-        skipped = f" (and {self._unlogged} failures were not logged)" if self._unlogged else ""
-        self._may_log, self._unlogged = self._may_log - 1, 0
+        skipped = f" (and {unlogged} failures were not logged)" if unlogged else ""
         details = failure.traceback if "\n" in failure.traceback else failure.message
         print(f"{opening} with {failure.code}{skipped}: {details}", file=sys.stderr)
 

@@ -1,7 +1,6 @@
 """A worker's files: copies of those that a predictor returns, and copies for it of those that it is given."""
 
 import contextlib
-import errno
 import os
 import shutil
 import time
@@ -9,7 +8,8 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from pipeline.core.files import File, base_name
-from pipeline.index.contract import DiskFull, Files
+from pipeline.index.contract import Files
+from pipeline.index.room import reporting_full_disk
 
 _LARGEST_COPY = 64_000_000
 """A larger file is lent as a read-only link."""
@@ -37,7 +37,7 @@ class Shelf:
     def new_file(self, name: str, size: int) -> Iterator[tuple[File, Path]]:
         """Raises DiskFull."""
         self._files.require_room(size, for_new_job=False)
-        with _room_needed():
+        with reporting_full_disk():
             key, path = self._files.create()
             self._drafts.append(key)
             file = File(key, base_name(name))
@@ -57,7 +57,7 @@ class Shelf:
     def lend(self, file: File) -> Path:
         """Each call gets its own copy, so a predictor that changes or removes it spoils nothing."""
         source = self._files.path(file.key)
-        with _room_needed():
+        with reporting_full_disk():
             path = self._files.scratch() / os.urandom(6).hex() / _spellable(file.name)
             self._lent.append(path.parent)
             path.parent.mkdir(0o700, parents=True)
@@ -108,16 +108,6 @@ class Shelf:
         if self._lent:
             shutil.rmtree(self._files.scratch(), ignore_errors=True)
             self._lent = []
-
-
-@contextlib.contextmanager
-def _room_needed() -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        if error.errno in (errno.ENOSPC, errno.EDQUOT):
-            raise DiskFull("the state folder's disk is full") from None
-        raise
 
 
 def _spellable(name: str) -> str:

@@ -50,7 +50,7 @@ class Starter:
         self._lease = lease
         self._shelf = shelf
         self._link = link
-        self._name = list(brief.config.stages)[brief.stage]
+        self._name = brief.stage_name
 
     def start(self, backend: Backend) -> Started:
         """Raises SetupError."""

@@ -10,6 +10,8 @@ from pathlib import Path
 
 import psutil
 
+from pipeline.supervisor import devices
+
 THREAD_VARIABLES = (
     "OMP_NUM_THREADS",
     "MKL_NUM_THREADS",
@@ -59,8 +61,8 @@ def describe_hardware(cores: int, environment: Mapping[str, str]) -> str:
     parts = [f"{cores} x {model[1] if model else platform.machine()}"]
     for information in sorted(Path("/proc/driver/nvidia/gpus").glob("*/information")):
         parts += re.findall(r"^Model:\s*(.+)$", _read(information), re.MULTILINE)
-    if "CUDA_VISIBLE_DEVICES" in environment:
-        parts.append(f"CUDA_VISIBLE_DEVICES={environment['CUDA_VISIBLE_DEVICES']}")
+    if devices.VARIABLE in environment:
+        parts.append(f"{devices.VARIABLE}={environment[devices.VARIABLE]}")
     return ", ".join(parts)
 
 

@@ -17,10 +17,10 @@ from msgspec import Struct
 
 from pipeline.core import sockets
 from pipeline.core.errors import SetupError
+from pipeline.core.folder import SEAT_LOCK
 
 SEATS = "seats"
 
-_LOCK = "server.lock"
 _NETWORK_FILE_SYSTEMS = ("nfs", "cifs", "smb", "afpfs", "9p", "ceph", "lustre", "gpfs", "fuse.sshfs", "fuse.gluster")
 _PATIENCE = 0.5  # The children of a server that was just killed take a moment to follow it.
 
@@ -41,7 +41,7 @@ def hold_state(state: Path) -> Iterator[Seat]:
     """The server's seat."""
     with _seat(state, state) as seat:
         if seat is None:
-            pid = (state / _LOCK).read_bytes().decode(errors="replace").strip()
+            pid = (state / SEAT_LOCK).read_bytes().decode(errors="replace").strip()
             raise SetupError(f"{state} is in use by another server (pid {pid}); stop it, or set another `state`.")
         yield seat
 
@@ -61,7 +61,7 @@ def _seat(state: Path, folder: Path) -> Iterator[Seat | None]:
     try:
         _make_private(state)
         folder.mkdir(0o700, parents=True, exist_ok=True)
-        lock = os.open(folder / _LOCK, os.O_RDWR | os.O_CREAT, 0o600)
+        lock = os.open(folder / SEAT_LOCK, os.O_RDWR | os.O_CREAT, 0o600)
     except OSError as error:
         raise SetupError(
             f"cannot use {state} for the state ({error.strerror}); set `state` to another folder."
@@ -94,7 +94,7 @@ def _name_of(lock: int) -> str:
 def _make_private(state: Path) -> None:
     state.mkdir(0o700, parents=True, exist_ok=True)
     names = {name for name in os.listdir(state) if name != "lost+found" and not name.startswith(".")}
-    if names and not names & {_LOCK, SEATS, "index.db"}:
+    if names and not names & {SEAT_LOCK, SEATS, "index.db"}:
         raise SetupError(f"{state} holds other files, such as {min(names)}; set `state` to a folder of its own.")
     with contextlib.suppress(PermissionError):  # A mounted volume may be another's. The files in it are private too.
         state.chmod(0o700)

@@ -13,11 +13,11 @@ from pipeline.cli.batch.rows import Choices
 from pipeline.cli.batch.sources import FORMATS, Input
 from pipeline.cli.batch.tally import say
 from pipeline.cli.batch.work import Work
-from pipeline.client.drivers import KEY_VARIABLE
 from pipeline.client.errors import Refused
 from pipeline.client.submissions import MapOptions
 from pipeline.client.synchronous import Caller, Client
 from pipeline.core.errors import PipelineError
+from pipeline.core.settings.access import KEY_VARIABLE
 
 INTERRUPTED = 130
 

@@ -26,7 +26,7 @@ from pipeline.core.errors import PipelineError
 from pipeline.core.values import JSON, MSGPACK, tagged
 from pipeline.http import replies
 from pipeline.http.body.reader import BodyReader
-from pipeline.http.body.submission import fingerprint
+from pipeline.http.body.submission import fingerprint, options_of
 from pipeline.http.body.uploads import Upload
 from pipeline.http.problems import Problem, no_such_job
 from pipeline.index.contract import Conflict, Jobs
@@ -137,15 +137,13 @@ class Local:
             if len(given.inputs) > self._config.limits.queued:
                 raise Problem(413, f"The job has more inputs than limits.queued, {self._config.limits.queued}.")
             tag = MSGPACK if given.msgpack else JSON
-            names = [one.name if isinstance(one, Upload) else None for one in given.inputs] if uploads else None
-            options = core.Options(given.params, given.function or "", "", names, [one.file for one in uploads])
             job = core.NewJob(
                 [one.file.as_input() if isinstance(one, Upload) else tagged(tag, one) for one in given.inputs],
                 given.priority or 0,
                 given.queue_timeout or self._config.queue_timeout,
                 key=submission.key,
                 fingerprint=fingerprint(given, self._jobs.files),
-                options=options if given.params or given.function or uploads else None,
+                options=options_of(given, "") if given.params or given.function or uploads else None,
             )
             return self._jobs.submit([job])[0]
         finally:

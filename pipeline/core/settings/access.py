@@ -6,6 +6,8 @@ from urllib.parse import urlsplit
 
 from pipeline.core.settings.values import BadValueError
 
+KEY_VARIABLE = "PIPELINE_CLIENT_KEY"
+"""Where a caller keeps its API key."""
 _NAME = r"[a-z0-9_-]+(?:\.[a-z0-9_-]+)*\.?"
 
 

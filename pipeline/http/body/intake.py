@@ -1,11 +1,8 @@
 """A body on its way in: decompressed, transcoded, measured against the limits and kept, a piece at a time."""
 
 import asyncio
-import mmap
-import tempfile
 import time
 from pathlib import Path
-from typing import IO
 
 from pipeline.core.config import Limits
 from pipeline.http.body.base64_files import FileFilter
@@ -13,16 +10,16 @@ from pipeline.http.body.decoding import THE_FIELDS, decode_scanned
 from pipeline.http.body.form import Form
 from pipeline.http.body.formats import OPENING_BYTES, Format, check_opening
 from pipeline.http.body.inflate import PIECE, Inflater
-from pipeline.http.body.messages import Body, too_many_inputs
+from pipeline.http.body.messages import too_many_inputs
 from pipeline.http.body.scanners import ENVELOPE, JsonScanner, MsgpackScanner
+from pipeline.http.body.store import Store
 from pipeline.http.body.submission import MAX_NESTING, Submission, deepest
 from pipeline.http.body.text import Transcoder
 from pipeline.http.body.uploads import Uploads
 from pipeline.http.problems import Problem
 
-_IN_MEMORY = 1024 * 1024
-_ON_THE_LOOP = 128 * 1024
-_MAX_FIELDS = 1000
+ON_THE_LOOP = 128 * 1024
+MAX_FIELDS = 1000
 _TURN_SECONDS = 0.002
 
 
@@ -44,7 +41,7 @@ class Intake:
         self._inflater = Inflater(declared.compression) if declared.compression else None
         self._transcoder: Transcoder | None = None
         self._scanner = MsgpackScanner() if declared.msgpack else JsonScanner()
-        self._store = _Store(scratch)
+        self._store = Store(scratch)
         self._opening: bytes | None = b""  # Held back until there is enough to recognise; None from then on.
         self._on_the_wire = 0
         self._inflated = 0
@@ -71,7 +68,7 @@ class Intake:
         self._filter.finish()
         self._scanner.finish()
         body, msgpack, fields = self._store.whole(), self._declared.msgpack, self._scanner.fields
-        if len(body) <= _ON_THE_LOOP:
+        if len(body) <= ON_THE_LOOP:
             return decode_scanned(body, msgpack=msgpack, field_count=fields, uploads=self._uploads)
         return await asyncio.to_thread(decode_scanned, body, msgpack=msgpack, field_count=fields, uploads=self._uploads)
 
@@ -111,37 +108,5 @@ class Intake:
             else:
                 detail = f"{MAX_NESTING} levels deep, the most that limits.nesting can allow; flatten it"
             raise Problem(413, f"An input is nested more than {detail}.")
-        if scanner.fields > _MAX_FIELDS:
-            raise Problem(422, f"The body has more than {_MAX_FIELDS} fields, but {THE_FIELDS}.")
-
-
-class _Store:
-    """Bytes in memory while they are few, then in a file with no name, which no crash can leave behind."""
-
-    def __init__(self, scratch: Path) -> None:
-        self.size = 0
-        self._scratch = scratch
-        self._memory = bytearray()
-        self._file: IO[bytes] | None = None
-
-    def write(self, piece: bytes) -> None:
-        self.size += len(piece)
-        if self._file is None and self.size > _IN_MEMORY:
-            self._file = tempfile.TemporaryFile(dir=self._scratch)  # noqa: SIM115 (it outlives this call)
-            self._file.write(self._memory)
-            self._memory.clear()
-        if self._file is None:
-            self._memory += piece
-        else:
-            self._file.write(piece)
-
-    def whole(self) -> Body:
-        """A mapping outlives `close`, and frees the file's space when the last view of it goes."""
-        if self._file is None:
-            return bytes(self._memory)
-        self._file.flush()
-        return mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ)
-
-    def close(self) -> None:
-        if self._file is not None:
-            self._file.close()
+        if scanner.fields > MAX_FIELDS:
+            raise Problem(422, f"The body has more than {MAX_FIELDS} fields, but {THE_FIELDS}.")

@@ -10,6 +10,9 @@ from starlette.types import Message
 
 from pipeline.http.problems import Problem
 
+PATIENCE = 20.0
+MIN_RATE = 1000.0
+
 
 class Pace:
     """Only time spent waiting for the caller counts against it, not time spent working on what it sent."""

@@ -11,7 +11,7 @@ from pipeline.core.config import Limits
 from pipeline.http.body.decoding import QuickDecoder
 from pipeline.http.body.formats import Format, declared_format
 from pipeline.http.body.intake import Intake, too_large
-from pipeline.http.body.pace import Pace, resume
+from pipeline.http.body.pace import MIN_RATE, PATIENCE, Pace, resume
 from pipeline.http.body.scanners import ENVELOPE
 from pipeline.http.body.submission import Submission, deepest
 from pipeline.http.body.uploads import Uploads
@@ -23,7 +23,7 @@ QUICK_BYTES = 64 * 1024
 
 class BodyReader:
     def __init__(
-        self, limits: Limits, scratch: Path, files: Files, *, patience: float = 20.0, min_rate: float = 1000.0
+        self, limits: Limits, scratch: Path, files: Files, *, patience: float = PATIENCE, min_rate: float = MIN_RATE
     ) -> None:
         """A caller may pause for `patience` seconds, and after that long must average `min_rate` bytes a second."""
         self._limits = limits

@@ -8,6 +8,7 @@ import msgspec
 from msgspec import Meta, Raw, Struct
 
 from pipeline.core.config import Limits
+from pipeline.core.jobs import Options
 from pipeline.core.values import decode_portable
 from pipeline.http.body.uploads import Upload
 from pipeline.index.contract import Files
@@ -71,6 +72,13 @@ class Submission(Struct, frozen=True):
     """Encoded for the index; empty for none."""
     function: str | None = None
     webhook: str | None = None
+
+
+def options_of(submission: Submission, webhook: str) -> Options:
+    """`webhook` is the submission's, once it has been checked."""
+    uploads = [given for given in submission.inputs if isinstance(given, Upload)]
+    names = [given.name if isinstance(given, Upload) else None for given in submission.inputs] if uploads else None
+    return Options(submission.params, submission.function or "", webhook, names, [given.file for given in uploads])
 
 
 def fingerprint(submission: Submission, files: Files) -> bytes:

@@ -12,7 +12,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from pipeline.core.errors import PipelineError
-from pipeline.core.text import encodable
+from pipeline.core.folder import name_of
 from pipeline.http import parameters
 from pipeline.http.dashboard import assets, views
 from pipeline.http.dashboard.history import EVERY_SECONDS, History
@@ -51,9 +51,8 @@ class DashboardRoutes:
         return _json(await self._service.slow_reads.do(self._failures.latest))
 
     async def form(self, request: Request) -> Response:
-        code = self._service.code
-        folder = code.parent if code.name == "predictors" else code
-        return _json(views.form(await self._service.slow_reads.do(lambda jobs: jobs.sample()), encodable(folder.name)))
+        sample = await self._service.slow_reads.do(lambda jobs: jobs.sample())
+        return _json(views.form(sample, name_of(self._service.code)))
 
     async def _record(self) -> None:
         while True:

@@ -5,6 +5,7 @@ import contextlib
 import uuid
 from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
+from pathlib import Path
 
 from msgspec import Struct
 from starlette.requests import ClientDisconnect, Request
@@ -14,6 +15,7 @@ from pipeline.core.jobs import Job
 from pipeline.core.text import encodable
 from pipeline.http import parameters, replies
 from pipeline.http.body.formats import Format
+from pipeline.http.body.intake import ON_THE_LOOP
 from pipeline.http.body.submission import Submission
 from pipeline.http.body.uploads import Uploads
 from pipeline.http.fastdeploy import decoding, receiving
@@ -26,7 +28,6 @@ from pipeline.http.submitting import Submitting, still_there
 from pipeline.http.watcher import Waiter
 
 _QUERY = ("unique_id", "timeout", "input_type", "compressed", "async")
-_ON_THE_LOOP = 128 * 1024
 _UNKNOWN = "There is no job with this unique_id. One that has ended is forgotten after keep_results."
 
 
@@ -77,7 +78,7 @@ class Inference:
 
     async def _result(self, call: _Call) -> Response:
         whole = await self._gather(call)
-        if len(whole.body) > _ON_THE_LOOP:
+        if len(whole.body) > ON_THE_LOOP:
             raise Problem(413, "The body is too long for one that only names a `unique_id`.")
         id = decoding.id_in(whole)
         if (job := await self._service.watcher.wait(id, call.request.receive, 0)) is None:
@@ -103,11 +104,11 @@ class Inference:
             return form.finish()
         whole = await self._gather(call)
         decode = partial(decoding.submission_in, whole, uploads, with_webhook=with_webhook)
-        return decode() if len(whole.body) <= _ON_THE_LOOP else await asyncio.to_thread(decode)
+        return decode() if len(whole.body) <= ON_THE_LOOP else await asyncio.to_thread(decode)
 
     async def _gather(self, call: _Call) -> receiving.Whole:
         config = self._service.config
-        with contextlib.closing(receiving.Gathering(call.declared, config.limits, config.state)) as gathering:
+        with contextlib.closing(receiving.Gathering(call.declared, config.limits, Path(config.state))) as gathering:
             await receiving.receive_body(call.request, call.declared, config.limits, gathering.take)
             return gathering.finish()
 

@@ -1,10 +1,9 @@
 """Receiving a body that may be a bare list, under the same limits as any other."""
 
 import asyncio
-import mmap
 import re
-import tempfile
 from collections.abc import Callable
+from pathlib import Path
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -14,18 +13,16 @@ from pipeline.core.config import Limits
 from pipeline.http.body.form import Form
 from pipeline.http.body.formats import OPENING_BYTES, Format, declared_format
 from pipeline.http.body.inflate import PIECE, Inflater
-from pipeline.http.body.intake import too_large
+from pipeline.http.body.intake import MAX_FIELDS, too_large
 from pipeline.http.body.messages import Body, too_many_inputs
-from pipeline.http.body.pace import Pace
+from pipeline.http.body.pace import MIN_RATE, PATIENCE, Pace
 from pipeline.http.body.scanners import ENVELOPE, MAPS, JsonScanner, MsgpackScanner
+from pipeline.http.body.store import Store
 from pipeline.http.body.submission import deepest
 from pipeline.http.body.text import Transcoder
 from pipeline.http.fastdeploy.wire import Wire
 from pipeline.http.problems import Problem
 
-_PATIENCE, _MIN_RATE = 20.0, 1000.0
-_IN_MEMORY = 1024 * 1024
-_MOST_FIELDS = 1000
 _NO_PICKLE = (
     "Pickle is never accepted, because loading it runs code of the sender's choice; use input_type=msgpack or json. "
     "An FDClient changes to msgpack by itself when it is made anew."
@@ -57,7 +54,7 @@ async def receive_body(request: Request, declared: Format, limits: Limits, take:
     """Gives `take` the body, decompressed, in small pieces."""
     if int(request.headers.get("content-length", 0)) > limits.body:
         raise too_large(limits)
-    pace, inflater = Pace(_PATIENCE, _MIN_RATE), Inflater(declared.compression) if declared.compression else None
+    pace, inflater = Pace(PATIENCE, MIN_RATE), Inflater(declared.compression) if declared.compression else None
     sent, inflated, has_more = 0, 0, True
     while has_more:
         message = await pace.wait(request.receive())
@@ -97,14 +94,14 @@ class Whole(Struct, frozen=True):
 class Gathering:
     """Call `take` for each piece, then `finish`; and `close` whatever happens."""
 
-    def __init__(self, declared: Format, limits: Limits, scratch: str) -> None:
+    def __init__(self, declared: Format, limits: Limits, scratch: Path) -> None:
         self._declared = declared
         self._limits = limits
         self._opening: bytes | None = b""
         self._transcoder: Transcoder | None = None
         self._scanner = MsgpackScanner() if declared.msgpack else JsonScanner()
         self._is_object: bool | None = None
-        self._store = tempfile.SpooledTemporaryFile(_IN_MEMORY, dir=scratch)  # noqa: SIM115 (it outlives this call)
+        self._store = Store(scratch)
 
     def take(self, piece: bytes, *, final: bool = False) -> None:
         if self._opening is not None:
@@ -114,7 +111,7 @@ class Gathering:
             self._open(piece)
         if self._transcoder:
             piece = self._transcoder.feed(piece, final=final)
-        if self._store.tell() + len(piece) > self._limits.body:
+        if self._store.size + len(piece) > self._limits.body:
             raise too_large(self._limits, ", as UTF-8,")
         self._measure(piece)
         self._store.write(piece)
@@ -122,10 +119,7 @@ class Gathering:
     def finish(self) -> Whole:
         self.take(b"", final=True)
         self._scanner.finish()
-        size, store = self._store.tell(), self._store
-        store.seek(0)
-        body = store.read() if size <= _IN_MEMORY else mmap.mmap(store.fileno(), size, access=mmap.ACCESS_READ)
-        return Whole(body, self._declared.msgpack, bool(self._is_object), self._scanner.fields)
+        return Whole(self._store.whole(), self._declared.msgpack, bool(self._is_object), self._scanner.fields)
 
     def close(self) -> None:
         self._store.close()
@@ -149,5 +143,5 @@ class Gathering:
             raise too_many_inputs(self._limits.inputs)
         if scanner.depth > (most := deepest(self._limits)) + ENVELOPE:
             raise Problem(413, f"An input has more levels than limits.nesting allows, which is {most}; flatten it.")
-        if scanner.fields > _MOST_FIELDS:
-            raise Problem(400, f"The body has over {_MOST_FIELDS} fields; put the inputs in a list.")
+        if scanner.fields > MAX_FIELDS:
+            raise Problem(400, f"The body has over {MAX_FIELDS} fields; put the inputs in a list.")

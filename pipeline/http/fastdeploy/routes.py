@@ -1,14 +1,11 @@
 """The routes of this package, and `/meta`."""
 
-from pathlib import Path
-
 import msgspec
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from pipeline.core.folder import CODE_FOLDER
-from pipeline.core.text import encodable
+from pipeline.core.folder import name_of
 from pipeline.http.fastdeploy.history import History
 from pipeline.http.fastdeploy.inference import Inference
 from pipeline.http.fastdeploy.monitoring import Monitoring
@@ -41,10 +38,6 @@ class FastDeployRoutes:
         reply: dict[str, object] = {"is_pickle_allowed": False}
         if "is_pickle_allowed" not in request.query_params:
             sample = await self._service.slow_reads.do(lambda jobs: jobs.sample())
-            name, timeout = sample.name or _name_of(self._service.code), round(self._service.config.queue_timeout)
+            name, timeout = sample.name or name_of(self._service.code), round(self._service.config.queue_timeout)
             reply = {"name": name, "example": sample.inputs or None, **reply, "timeout": timeout}
         return Response(msgspec.json.encode(reply), media_type="application/json")
-
-
-def _name_of(code: Path) -> str:
-    return encodable(code.parent.name if code.name == CODE_FOLDER else code.name)

@@ -1,7 +1,6 @@
 """Jobs' files on a machine that has only the database: fetched when asked for, and kept for a while."""
 
 import contextlib
-import errno
 import os
 import threading
 import time
@@ -9,10 +8,9 @@ import weakref
 from collections.abc import Callable
 from pathlib import Path
 
-from pipeline.index.contract import DiskFull
 from pipeline.index.files import SpoolFiles
 from pipeline.index.postgres.spool import PostgresSpool
-from pipeline.index.room import Room
+from pipeline.index.room import Room, reporting_full_disk
 
 CACHE_BYTES = 1_000_000_000
 _KEPT = 60.0
@@ -41,7 +39,7 @@ class FetchedFiles(SpoolFiles):
             try:
                 os.utime(self._cache / key)
             except FileNotFoundError:
-                with contextlib.suppress(FileNotFoundError):
+                with contextlib.suppress(FileNotFoundError), reporting_full_disk():
                     self._fetch(key)
         return self._cache / key
 
@@ -68,10 +66,6 @@ class FetchedFiles(SpoolFiles):
                     self._fetched += stream.write(piece)
             self._cache.mkdir(0o700, exist_ok=True)
             draft.rename(self._cache / key)
-        except OSError as error:
-            if error.errno in (errno.ENOSPC, errno.EDQUOT):
-                raise DiskFull("the state folder's disk is full") from None
-            raise
         finally:
             if draft is not None:
                 draft.unlink(missing_ok=True)

@@ -28,7 +28,7 @@ class Follower:
         self._files = Path(brief.scratch)
         self._generator: Generator[object, None, object] | None = None
         self._is_warm_up = False
-        name = list(brief.config.stages)[brief.stage]
+        name = brief.stage_name
         self._model = loading.Model(name, loading.import_stage(Path(brief.code), name))
         link.pulse.cells[Pulse.LOADED] = link.pulse.cells[Pulse.SERVING] = time.monotonic()
         link.pulse.beat()
