@@ -18,7 +18,7 @@ from pipeline.remote.dialling import Dialler
 from pipeline.remote.gateway.gateway import shared_settings
 from pipeline.remote.protocol.messages import Hello, Welcome
 from pipeline.remote.relay import Relay
-from pipeline.supervisor import premises
+from pipeline.supervisor import listening, seats
 from pipeline.supervisor.crew import Crew
 from pipeline.supervisor.janitor import Duties
 from pipeline.supervisor.log import Log
@@ -56,7 +56,7 @@ def as_the_server_has_it(config: Config, stage: str, welcome: Welcome) -> Config
     return replace(config, stages=stages, limits=replace(config.limits, parts=welcome.most_parts))
 
 
-def dialling_for(seat: premises.Seat, ahead: int) -> Dialling:
+def dialling_for(seat: seats.Seat, ahead: int) -> Dialling:
     return Dialling(str(seat.folder / "relay.sock"), ahead)
 
 
@@ -66,5 +66,5 @@ def supervise_remotely(crew: Crew, log: Log, dialler: Dialler, welcome: Welcome,
         return [pid for tenure in tenures if tenure and tenure.name == name for pid in tenure.child.pids]
 
     assert crew.plan.dialling is not None
-    with premises.listen_locally(Path(crew.plan.dialling.relay)) as listener:
+    with listening.listen_locally(Path(crew.plan.dialling.relay)) as listener:
         Supervisor(crew, Duties(Relay(dialler, welcome, listener, pids)), log, on_ready).run()

@@ -5,7 +5,7 @@ import socket
 import sys
 
 from pipeline.cli.indexes import open_index
-from pipeline.core.link import GatewayBrief, Link, Notice, Order, Ready
+from pipeline.core.link import GatewaySpec, Link, Notice, Order, Ready
 from pipeline.remote.gateway.gateway import Gateway
 
 _TICK = 0.1
@@ -13,11 +13,11 @@ _TICK = 0.1
 
 def main() -> None:
     link = Link()
-    brief = link.brief(GatewayBrief)
+    spec = link.spec(GatewaySpec)
     # A thread that writes to the index waits this long after each statement, with the index locked.
     sys.setswitchinterval(0.0003)
-    gateway = Gateway(brief, lambda: open_index(brief.config), lambda stage, text: link.send(Notice(text, stage)))
-    with socket.socket(fileno=brief.listener) as listener:
+    gateway = Gateway(spec, lambda: open_index(spec.config), lambda stage, text: link.send(Notice(text, stage)))
+    with socket.socket(fileno=spec.listener) as listener:
         link.pulse.beat()
         link.send(Ready())
         while link.pulse.order != Order.STOP:

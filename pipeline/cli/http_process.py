@@ -5,12 +5,12 @@ import os
 import uvloop
 
 from pipeline.cli.indexes import open_index
-from pipeline.core.link import HttpBrief, Link
+from pipeline.core.link import HttpSpec, Link
 from pipeline.http.server import serve
 
 
 def main() -> None:
     link = Link()
-    brief = link.brief(HttpBrief)
-    uvloop.run(serve(brief, link, lambda blocking: open_index(brief.config, blocking=blocking)))
+    spec = link.spec(HttpSpec)
+    uvloop.run(serve(spec, link, lambda blocking: open_index(spec.config, blocking=blocking)))
     os._exit(0)  # A thread may be waiting for the index, on behalf of a caller who is gone.

@@ -15,7 +15,7 @@ from pipeline.core.errors import PipelineError
 from pipeline.core.folder import Folder, find_folder
 from pipeline.core.settings.load import load_config
 from pipeline.index.contract import Upkeep
-from pipeline.supervisor import premises
+from pipeline.supervisor import seats
 from pipeline.supervisor.crew import Crew, profiles_of
 from pipeline.supervisor.janitor import Duties
 from pipeline.supervisor.log import OWN, Log
@@ -57,14 +57,14 @@ def supervise(crew: Crew, log: Log, on_ready: Callable[[], None], *, cancel_unfi
 def run_stages(folder: Folder, config: Config, on_ready: Callable[[], None]) -> None:
     """Runs every stage with no HTTP, until a signal. It must be a process's main thread."""
     config = with_workers(config, lambda _, workers: workers or 1)
-    with premises.hold_state(Path(config.state)) as seat:
+    with seats.hold_state(Path(config.state)) as seat:
         crew = Crew(Plan(folder, config, seat, BOOTSTRAP), profiles_of(folder, config))
         supervise(crew, log_for(crew), on_ready)
 
 
 def rehearse(folder: Folder, config: Config, task: Literal["check", "tune", "probe"]) -> Crew:
     """Loads one worker of each stage and runs the example through them, leaving the folder's state alone."""
-    with tempfile.TemporaryDirectory(prefix="pipeline-") as state, premises.hold_state(Path(state)) as seat:
+    with tempfile.TemporaryDirectory(prefix="pipeline-") as state, seats.hold_state(Path(state)) as seat:
         config = replace(config, state=state, index="sqlite", log_format="text")
         crew = Crew(
             Plan(

@@ -4,7 +4,7 @@ import os
 import traceback
 
 from pipeline.core.errors import PipelineError
-from pipeline.core.link import OUT_OF_MEMORY_EXIT, Link, WorkerBrief
+from pipeline.core.link import OUT_OF_MEMORY_EXIT, Link, WorkerSpec
 from pipeline.core.states import Cause, Loss
 from pipeline.index.contract import Queue
 from pipeline.stage.worker import WorkerLoop
@@ -13,7 +13,7 @@ from pipeline.stage.worker import WorkerLoop
 def main() -> None:
     link = Link()
     try:
-        loss = _work(link.brief(WorkerBrief), link)
+        loss = _work(link.spec(WorkerSpec), link)
     except PipelineError as error:
         link.quit(str(error))
     except SystemExit as request:
@@ -27,21 +27,21 @@ def main() -> None:
         link.quit(loss.detail, OUT_OF_MEMORY_EXIT if loss.cause is Cause.OUT_OF_MEMORY else 1)
 
 
-def _work(brief: WorkerBrief, link: Link) -> Loss | None:
-    if brief.ranks is not None and brief.ranks.rank:
+def _work(spec: WorkerSpec, link: Link) -> Loss | None:
+    if spec.ranks is not None and spec.ranks.rank:
         from pipeline.stage.ranks.following import Follower
 
-        Follower(brief, link).run()
+        Follower(spec, link).run()
         return None
-    return WorkerLoop(brief, _open_queue(brief, link), link).run()
+    return WorkerLoop(spec, _open_queue(spec, link), link).run()
 
 
-def _open_queue(brief: WorkerBrief, link: Link) -> Queue:
+def _open_queue(spec: WorkerSpec, link: Link) -> Queue:
     """It imports only the one that it uses, as a stage's own environment need have no more."""
-    if brief.dialling is None:
+    if spec.dialling is None:
         from pipeline.cli.indexes import open_index
 
-        return open_index(brief.config)
+        return open_index(spec.config)
     from pipeline.remote.queue import queue_for
 
-    return queue_for(brief, link.pulse)
+    return queue_for(spec, link.pulse)

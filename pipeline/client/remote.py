@@ -14,7 +14,7 @@ import msgspec
 from msgspec.structs import replace
 
 from pipeline.client.errors import Refused, Timeout, Unreachable
-from pipeline.client.states import Answer, Event, Link, answer_from
+from pipeline.client.states import Answer, Event, FileLink, answer_from
 from pipeline.client.steps import Close, Plan, Read, Send, Sleep, or_else
 from pipeline.client.submissions import MSGPACK_TYPE, Submission
 from pipeline.core.errors import PipelineError
@@ -104,7 +104,7 @@ class Remote:
     def events(self, id: str) -> "_Stream":
         return _Stream(self, id)
 
-    def fetch(self, link: Link, sink: IO[bytes]) -> Plan[None]:
+    def fetch(self, link: FileLink, sink: IO[bytes]) -> Plan[None]:
         path, outage = f"/jobs/{link.job}/files/{link.key}/{quote(link.name)}", self.outage()
         while True:
             sink.seek(0)

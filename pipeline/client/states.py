@@ -91,7 +91,7 @@ class File(TypedDict):
     size: int
 
 
-class Link(Struct, frozen=True):
+class FileLink(Struct, frozen=True):
     """The parts of a file's `url`. The rest is ignored, so that no output can send the API key to another host."""
 
     job: str
@@ -99,10 +99,10 @@ class Link(Struct, frozen=True):
     name: str
 
 
-def link_of(file: File) -> Link:
+def link_of(file: File) -> FileLink:
     if (match := _match(file)) is None:
         raise TypeError(f"expected a file from an output, with `url`, `content_type` and `size`, but got {file!r:.80}")
-    return Link(match[1], match[2], base_name(unquote(match[3])))
+    return FileLink(match[1], match[2], base_name(unquote(match[3])))
 
 
 def files_in(output: Any) -> Iterator[Any]:

@@ -10,7 +10,7 @@ from typing import IO, Any, Protocol, TypeAlias, TypeVar
 import httpx
 from msgspec import Struct
 
-from pipeline.client.states import Answer, Event, Link
+from pipeline.client.states import Answer, Event, FileLink
 from pipeline.client.submissions import Submission
 from pipeline.core.errors import PipelineError
 
@@ -81,7 +81,7 @@ class Backend(Protocol):
     def events(self, id: str) -> Source[Event]:
         """Its last step raises JobFailed unless the job succeeded."""
 
-    def fetch(self, link: Link, sink: IO[bytes]) -> Plan[None]: ...
+    def fetch(self, link: FileLink, sink: IO[bytes]) -> Plan[None]: ...
 
 
 def or_else(plan: Plan[T], undo: Callable[[], Plan[object]]) -> Plan[T]:

@@ -19,7 +19,7 @@ from pipeline.client.window import MOST_AHEAD
 from pipeline.core.errors import PipelineError
 
 
-class Caller:
+class BaseClient:
     """What a `Client` and a `Pipeline` have in common. Threads can share one."""
 
     def __init__(self, backend: Backend, wire: drivers.Wire | None) -> None:
@@ -107,7 +107,7 @@ class Caller:
             self._run(source.close())
 
 
-class Client(Caller):
+class Client(BaseClient):
     """Calls the pipeline that is served at `url`, which may have a path.
 
     `api_key` is PIPELINE_CLIENT_KEY by default. A call gives up after `retry_for` seconds in which the server is away
@@ -135,7 +135,7 @@ class Client(Caller):
 class Job:
     """A job goes on whatever becomes of this object. Keep its `id` to come back to it."""
 
-    def __init__(self, caller: Caller, id: str) -> None:
+    def __init__(self, caller: BaseClient, id: str) -> None:
         self.id = id
         self._caller = caller
         self._backend = caller._backend

@@ -119,7 +119,7 @@ class Sample(Struct, frozen=True):
     """Its inputs are files, and are left out."""
 
 
-class Note(Struct, frozen=True):
+class DatedNotice(Struct, frozen=True):
     """A notice, as it is kept."""
 
     time: float

@@ -1,6 +1,6 @@
 """What passes between the supervisor and a process that it started.
 
-The child reads its brief from standard input, sends events down a pipe, and shares a few numbers in memory. Those cost
+The child reads its spec from standard input, sends events down a pipe, and shares a few numbers in memory. Those cost
 no system call, and the supervisor can read them while native code holds the child's interpreter.
 """
 
@@ -39,7 +39,7 @@ class Dialling(Struct, frozen=True):
     ahead: int
 
 
-class WorkerBrief(Struct, frozen=True):
+class WorkerSpec(Struct, frozen=True):
     config: Config
     code: str
     stage: int
@@ -70,7 +70,7 @@ class WorkerBrief(Struct, frozen=True):
         return self.config.stages[self.stage_name]
 
 
-class HttpBrief(Struct, frozen=True):
+class HttpSpec(Struct, frozen=True):
     config: Config
     code: str
     listener: int
@@ -80,7 +80,7 @@ class HttpBrief(Struct, frozen=True):
     """The path of the socket to which workers' connections are passed on."""
 
 
-class GatewayBrief(Struct, frozen=True):
+class GatewaySpec(Struct, frozen=True):
     config: Config
     code: str
     name: str
@@ -161,7 +161,7 @@ class Pulse:
         self.cells[self.CALL_CPU] += cpu_seconds
 
 
-_Brief = TypeVar("_Brief")
+_Spec = TypeVar("_Spec")
 
 
 class Link:
@@ -178,7 +178,7 @@ class Link:
         signal.signal(signal.SIGINT, self._note_signal)
         os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
 
-    def brief(self, kind: type[_Brief]) -> _Brief:
+    def spec(self, kind: type[_Spec]) -> _Spec:
         return msgspec.json.decode(sys.stdin.buffer.read(), type=kind)
 
     def send(self, event: Event) -> None:

@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 from pipeline.core.config import Config
 from pipeline.core.jobs import Admission, KeyReused, NewJob, Refusal, UnknownFunction
-from pipeline.http.aside import Aside
+from pipeline.http.index_thread import IndexThread
 from pipeline.http.problems import Problem
 from pipeline.http.watcher import Waiter, Watcher
 from pipeline.index.contract import Busy, Jobs
@@ -25,7 +25,9 @@ _Group: TypeAlias = Sequence[tuple[NewJob, Waiter]]
 
 
 class Desk:
-    def __init__(self, config: Config, jobs: Jobs, writes: Aside, watcher: Watcher, large_writes: Aside | None) -> None:
+    def __init__(
+        self, config: Config, jobs: Jobs, writes: IndexThread, watcher: Watcher, large_writes: IndexThread | None
+    ) -> None:
         """An index across a network has a handle for `large_writes`."""
         self._jobs = jobs
         self._writes = writes
@@ -91,7 +93,7 @@ class Desk:
         self._pending = []
         return True
 
-    def _commit_aside(self, group: _Group, writes: Aside) -> asyncio.Task[None]:
+    def _commit_aside(self, group: _Group, writes: IndexThread) -> asyncio.Task[None]:
         async def commit() -> None:
             try:
                 admissions = await writes.do(lambda jobs: _submit(jobs, [job for job, _ in group]))

@@ -34,8 +34,8 @@ class NoticeRoutes:
 
     async def notices(self, request: Request) -> Response:
         shown = str if is_owner(request.scope) else without_traceback
-        notes = await self._service.slow_reads.do(lambda jobs: jobs.notes())
-        reply = NoticesReply([NoticeReply(timestamp(note.time), note.source, shown(note.text)) for note in notes])
+        kept = await self._service.slow_reads.do(lambda jobs: jobs.notices())
+        reply = NoticesReply([NoticeReply(timestamp(one.time), one.source, shown(one.text)) for one in kept])
         return Response(msgspec.json.encode(reply), media_type="application/json")
 
 

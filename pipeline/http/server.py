@@ -12,7 +12,7 @@ from pathlib import Path
 
 import uvicorn
 
-from pipeline.core.link import Drained, HttpBrief, Link, Order, Ready
+from pipeline.core.link import Drained, HttpSpec, Link, Order, Ready
 from pipeline.http.app import build_app
 from pipeline.http.connections import KEEP_ALIVE, cut_off_stalled
 from pipeline.http.express import Express
@@ -22,12 +22,12 @@ from pipeline.http.webhooks import Sender
 from pipeline.index.contract import Jobs
 
 
-async def serve(brief: HttpBrief, link: Link, open_index: Callable[[bool], Jobs]) -> None:
-    service = Service(brief.config, Path(brief.code), link.pulse, open_index)
+async def serve(spec: HttpSpec, link: Link, open_index: Callable[[bool], Jobs]) -> None:
+    service = Service(spec.config, Path(spec.code), link.pulse, open_index)
     config = uvicorn.Config(
         build_app(service),
         interface="asgi3",
-        http=partial(ExpressConnection, Express(service), brief.gateway),  # type: ignore[arg-type]
+        http=partial(ExpressConnection, Express(service), spec.gateway),  # type: ignore[arg-type]
         ws="none",
         lifespan="off",
         access_log=False,
@@ -46,7 +46,7 @@ async def serve(brief: HttpBrief, link: Link, open_index: Callable[[bool], Jobs]
     sender = Sender(service, link)
     sending = asyncio.create_task(sender.run())
     await _Server(config, service, link, sender).serve(
-        [socket.socket(fileno=brief.listener), socket.socket(fileno=brief.owner_listener)]
+        [socket.socket(fileno=spec.listener), socket.socket(fileno=spec.owner_listener)]
     )
     sending.cancel()
 

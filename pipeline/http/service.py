@@ -5,9 +5,9 @@ from pathlib import Path
 
 from pipeline.core.config import Config
 from pipeline.core.link import Order, Pulse
-from pipeline.http.aside import Aside
 from pipeline.http.body.reader import BodyReader
 from pipeline.http.desk import Desk
+from pipeline.http.index_thread import IndexThread
 from pipeline.http.watcher import Watcher
 from pipeline.index.contract import Jobs
 
@@ -21,11 +21,11 @@ class Service:
         self.is_shared = config.index != "sqlite"
         """Whether the index is across a network, with other servers on it."""
         self.jobs = open_index(False)
-        self.writes = Aside(open_index(True))
-        self.slow_reads = Aside(open_index(True))
+        self.writes = IndexThread(open_index(True))
+        self.slow_reads = IndexThread(open_index(True))
         self.watcher = Watcher(self.jobs)
         # Sending a large file to the index takes long, and small jobs must not queue behind it.
-        large_writes = Aside(open_index(True)) if self.is_shared else None
+        large_writes = IndexThread(open_index(True)) if self.is_shared else None
         self.desk = Desk(config, self.jobs, self.writes, self.watcher, large_writes)
         self.bodies = BodyReader(config.limits, Path(config.state), self.jobs.files)
         self._pulse = pulse

@@ -11,7 +11,7 @@ from typing import Protocol
 from pipeline.core.backlog import Chooser
 from pipeline.core.errors import PipelineError
 from pipeline.core.files import File
-from pipeline.core.jobs import Admission, Events, Job, NewJob, Note, Page, Sample, Status
+from pipeline.core.jobs import Admission, DatedNotice, Events, Job, NewJob, Page, Sample, Status
 from pipeline.core.records import Batch, Chunk, Example, Idle, Report, Worker
 from pipeline.core.states import Loss
 from pipeline.core.tally import Snapshot
@@ -182,7 +182,7 @@ class Jobs(Protocol):
     def dismiss(self, name: str) -> bool:
         """Tells a worker, at its next heartbeat, to finish its batch and go."""
 
-    def notes(self) -> list[Note]:
+    def notices(self) -> list[DatedNotice]:
         """The last notices, newest first."""
 
     def sample(self) -> Sample:
@@ -207,7 +207,7 @@ class Registry(Protocol):
         A gateway's name stands for all its workers, whose names are that, a dot, and their own.
         """
 
-    def announce(self, note: Note, url: str | None) -> None:
+    def announce(self, notice: DatedNotice, url: str | None) -> None:
         """Keeps a notice, and with `url` owes a webhook of it."""
 
     def wake(self) -> None:

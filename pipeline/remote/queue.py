@@ -12,7 +12,7 @@ from pathlib import Path
 
 from pipeline.core.backlog import Chooser
 from pipeline.core.files import File
-from pipeline.core.link import Order, Pulse, WorkerBrief
+from pipeline.core.link import Order, Pulse, WorkerSpec
 from pipeline.core.records import Batch, Chunk, Example, Idle, Report, Worker
 from pipeline.index.contract import LeaseLost, Unavailable
 from pipeline.remote.channel import Channel
@@ -25,11 +25,11 @@ from pipeline.remote.transfers import pieces_of
 _LOST = "the connection to the server was lost"
 
 
-def queue_for(brief: WorkerBrief, pulse: Pulse) -> "RemoteQueue":
-    assert brief.dialling is not None
-    stage = brief.stage_name
-    hello = wire.Hello(brief.name, stage, brief.sources, brief.hardware, brief.dialling.ahead)
-    return RemoteQueue(brief.dialling.relay, hello, Path(brief.scratch), pulse.beat, lambda: pulse.order == Order.STOP)
+def queue_for(spec: WorkerSpec, pulse: Pulse) -> "RemoteQueue":
+    assert spec.dialling is not None
+    stage = spec.stage_name
+    hello = wire.Hello(spec.name, stage, spec.sources, spec.hardware, spec.dialling.ahead)
+    return RemoteQueue(spec.dialling.relay, hello, Path(spec.scratch), pulse.beat, lambda: pulse.order == Order.STOP)
 
 
 class RemoteQueue:

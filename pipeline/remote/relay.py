@@ -19,7 +19,7 @@ from websockets.asyncio.client import ClientConnection
 from websockets.exceptions import ConnectionClosed
 
 from pipeline.core.errors import PipelineError, SetupError
-from pipeline.core.jobs import Note
+from pipeline.core.jobs import DatedNotice
 from pipeline.core.states import Loss
 from pipeline.core.text import encodable
 from pipeline.remote.channel import LENGTH_BYTES, with_length
@@ -73,10 +73,10 @@ class Relay:
     def retire(self, name: str, stage: int, loss: Loss, *, replaced: bool) -> None:
         self._run(self._retire(name, wire.Retire(replace(loss, detail=_short(loss.detail)), replaced)))
 
-    def announce(self, note: Note, url: str | None) -> None:
+    def announce(self, notice: DatedNotice, url: str | None) -> None:
         async def send() -> None:
             for connection in list(self._connections)[:1]:
-                await _send_if_open(connection, wire.Notice(_short(note.text)))
+                await _send_if_open(connection, wire.Notice(_short(notice.text)))
 
         self._run(send())
 

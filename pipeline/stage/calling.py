@@ -40,7 +40,7 @@ class Call(Struct, frozen=True):
     """The inputs and the outputs themselves, if the stage has a `finalize`."""
 
 
-class Caller:
+class Invoker:
     def __init__(self, model: Model, encoder: Encoder, shelf: Shelf, pulse: Pulse, *, gathers: bool) -> None:
         self._model = model
         self._encoder = encoder

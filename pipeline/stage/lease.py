@@ -33,7 +33,7 @@ class Lease:
         self._queue.register(self.worker)
         self.is_sound, self._told = True, None
 
-    def suffer(self, error: DiskFull | LeaseLost | Unavailable) -> None:
+    def note_failure(self, error: DiskFull | LeaseLost | Unavailable) -> None:
         """Notes that an operation has failed, and waits a moment."""
         self.is_sound &= isinstance(error, DiskFull)
         if self._told != type(error).__name__:
@@ -43,7 +43,7 @@ class Lease:
         self._pulse.beat()
         time.sleep(_PAUSE)
 
-    def insist(self, operation: Callable[[], _T]) -> _T:
+    def keep_trying(self, operation: Callable[[], _T]) -> _T:
         """For a worker that holds no batch."""
         while True:
             try:
@@ -51,4 +51,4 @@ class Lease:
                     self.renew()
                 return operation()
             except (DiskFull, LeaseLost, Unavailable) as error:
-                self.suffer(error)
+                self.note_failure(error)

@@ -11,13 +11,13 @@ from pipeline.core.authoring import notice
 from pipeline.core.records import Batch, Example, Record, is_output, leaves
 from pipeline.core.states import Cause, Code, Failure, Loss
 from pipeline.core.values import Encoded, decode_portable, length
-from pipeline.stage.backend import Backend
 from pipeline.stage.batching.batchers import Batchers
 from pipeline.stage.batching.probing import largest_that_fits
 from pipeline.stage.batching.tuning import tune
-from pipeline.stage.calling import Call, Caller, OutletMaker
+from pipeline.stage.calling import Call, Invoker, OutletMaker
 from pipeline.stage.isolating import Verdict, isolate
 from pipeline.stage.shelf import Shelf
+from pipeline.stage.upstream import Upstream
 
 _TRACEBACKS_AT_ONCE = 10
 _SECONDS_A_TRACEBACK = 1.0
@@ -25,14 +25,14 @@ _SECONDS_A_TRACEBACK = 1.0
 
 class Runner:
     def __init__(
-        self, caller: Caller, shelf: Shelf, batchers: Batchers, batch_by: Sequence[str], backend: Backend
+        self, invoker: Invoker, shelf: Shelf, batchers: Batchers, batch_by: Sequence[str], upstream: Upstream
     ) -> None:
-        self._backend = backend
+        self._upstream = upstream
         self._unseen = set(batch_by)
         """The params in `batch_by` that no job has had."""
         self._shelf = shelf
         self.batchers = batchers
-        self._caller = caller
+        self._invoker = invoker
         self._example = Example()
         """Those of the example's inputs that are known to succeed."""
         self._logging = Allowance(_TRACEBACKS_AT_ONCE, _SECONDS_A_TRACEBACK)
@@ -44,7 +44,7 @@ class Runner:
             self._look_for_slips(decode_portable(max(batch.params, key=len)))
 
         def call(group: Sequence[int]) -> Call:
-            made = self._caller.call(batch, group, batch_size, outlet)
+            made = self._invoker.call(batch, group, batch_size, outlet)
             # An input that the predictor turned away, or never saw, says nothing of what one costs.
             if made.seconds and not made.fault and Failure not in map(type, made.outcomes):
                 output_bytes = sum(map(length, leaves(made.outcomes)))
@@ -52,7 +52,7 @@ class Runner:
             return made
 
         verdict = isolate(len(records), call, self._check_health)
-        if self._backend.exists:
+        if self._upstream.exists:
             self._excuse(verdict)
         return self._conclude(verdict, batch.function)
 
@@ -60,13 +60,13 @@ class Runner:
         """`committed` are the ids of the records whose outcomes were kept."""
         for group, values in verdict.to_finalize:
             if any(batch.records[at].id in committed for at in group):
-                self._caller.finalize(*values)
+                self._invoker.finalize(*values)
 
     def warm_up(self, example: Example, fixed_size: int | None) -> Verdict:
         """Runs the first of the example in one call: at least two inputs if allowed, so that a miscount shows."""
         values = [*example.values, *example.values][: min(self.batchers.usual.limit, max(2, len(example.values)))]
         batch, size = _as_batch(values, example.params), fixed_size or len(values)
-        verdict = isolate(len(values), lambda group: self._caller.call(batch, group, size, None), lambda: None)
+        verdict = isolate(len(values), lambda group: self._invoker.call(batch, group, size, None), lambda: None)
         pairs = zip(values, verdict.outcomes, strict=True)
         self._example = Example([value for value, outcome in pairs if is_output(outcome)], example.params)
         return self._conclude(verdict, "")
@@ -107,17 +107,17 @@ class Runner:
         return largest, next(iter(fatal), None)
 
     def _check_health(self) -> Failure | None:
-        return Failure(Code.PREDICTOR_ERROR, "") if self._backend.is_down() else self._check_example()
+        return Failure(Code.PREDICTOR_ERROR, "") if self._upstream.is_down() else self._check_example()
 
     def _excuse(self, verdict: Verdict) -> None:
-        """A backend that is down counts as a crash, except that the worker stays: an input may have brought it down."""
-        backend, outcomes = self._backend, verdict.outcomes
+        """An upstream that is down counts as a crash, since an input may have caused that, but the worker stays."""
+        upstream, outcomes = self._upstream, verdict.outcomes
         if Failure not in map(type, outcomes) and verdict.loss is None:
             return
         if verdict.loss and verdict.loss.cause is Cause.OUT_OF_MEMORY:
             return
-        if backend.trouble or backend.is_down():
-            loss, verdict.loss = Loss(Cause.CRASHED, f"found its service down: {backend.trouble}"), None
+        if upstream.trouble or upstream.is_down():
+            loss, verdict.loss = Loss(Cause.CRASHED, f"found its service down: {upstream.trouble}"), None
             for position, outcome in enumerate(outcomes):
                 if isinstance(outcome, Loss) or (isinstance(outcome, Failure) and outcome.code is Code.PREDICTOR_ERROR):
                     outcomes[position] = loss
@@ -132,7 +132,7 @@ class Runner:
 
     def _call_on_example(self, positions: Sequence[int], batch_size: int) -> Call:
         batch = _as_batch([self._example.values[at] for at in positions], self._example.params)
-        return self._caller.call(batch, range(len(positions)), batch_size, None)
+        return self._invoker.call(batch, range(len(positions)), batch_size, None)
 
     def _check_example(self) -> Failure | None:
         if not self._example.values:

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from pipeline.core.errors import SetupError
 from pipeline.core.files import LINK
 from pipeline.core.jobs import Sample
-from pipeline.core.link import Link, Pulse, Ready, WorkerBrief
+from pipeline.core.link import Link, Pulse, Ready, WorkerSpec
 from pipeline.core.records import Early, Example, Outcome, Parts, is_output, leaves
 from pipeline.core.sources import digest_of
 from pipeline.core.states import Failure
@@ -20,14 +20,14 @@ from pipeline.core.text import encodable
 from pipeline.core.values import MSGPACK, Encoded, decode_portable
 from pipeline.index.contract import Queue
 from pipeline.stage import encoding, loading
-from pipeline.stage.backend import Backend
 from pipeline.stage.batching.batchers import Batchers
-from pipeline.stage.calling import Caller
+from pipeline.stage.calling import Invoker
 from pipeline.stage.faults import describe
 from pipeline.stage.lease import Lease
 from pipeline.stage.outputs import Encoder
 from pipeline.stage.runner import Runner
 from pipeline.stage.shelf import Shelf
+from pipeline.stage.upstream import Upstream
 
 _EXAMPLE_INPUTS = 8
 _LONGEST_SAMPLE = 2000
@@ -44,36 +44,36 @@ class Started(Struct, frozen=True):
 
 
 class Starter:
-    def __init__(self, brief: WorkerBrief, queue: Queue, lease: Lease, shelf: Shelf, link: Link) -> None:
-        self._brief = brief
+    def __init__(self, spec: WorkerSpec, queue: Queue, lease: Lease, shelf: Shelf, link: Link) -> None:
+        self._spec = spec
         self._queue = queue
         self._lease = lease
         self._shelf = shelf
         self._link = link
-        self._name = brief.stage_name
+        self._name = spec.stage_name
 
-    def start(self, backend: Backend) -> Started:
+    def start(self, upstream: Upstream) -> Started:
         """Raises SetupError."""
-        brief, shelf, pulse = self._brief, self._shelf, self._link.pulse
-        backend.wait()
+        spec, shelf, pulse = self._spec, self._shelf, self._link.pulse
+        upstream.wait()
         began = time.monotonic()
         model, close = self._load()
         pulse.cells[Pulse.LOADED] = time.monotonic()
         load_seconds = time.monotonic() - began
-        is_last = brief.stage == len(brief.config.stages) - 1
-        encoder = Encoder(self._name, shelf, is_last=is_last, most_parts=brief.config.limits.parts)
-        caller = Caller(model, encoder, shelf, pulse, gathers=brief.own.gather)
-        runner = Runner(caller, shelf, Batchers(brief.own, brief.stage, brief.profile), brief.own.batch_by, backend)
-        if brief.too_many:
-            runner.batchers.usual.lower_ceiling(brief.too_many)
-        sample_file = self._leave_own_example() if brief.stage == 0 else None
+        is_last = spec.stage == len(spec.config.stages) - 1
+        encoder = Encoder(self._name, shelf, is_last=is_last, most_parts=spec.config.limits.parts)
+        invoker = Invoker(model, encoder, shelf, pulse, gathers=spec.own.gather)
+        runner = Runner(invoker, shelf, Batchers(spec.own, spec.stage, spec.profile), spec.own.batch_by, upstream)
+        if spec.too_many:
+            runner.batchers.usual.lower_ceiling(spec.too_many)
+        sample_file = self._leave_own_example() if spec.stage == 0 else None
         ready = self._rehearse(runner, self._await_example())
         shelf.clear()
         ready = replace(ready, summary=f"loaded in {load_seconds:.1f} s{ready.summary}", sample_file=sample_file)
         return Started(runner, ready, load_seconds, model.functions, close)
 
     def _load(self) -> tuple[loading.Model, Callable[[], None]]:
-        code, ranks = Path(self._brief.code), self._brief.ranks
+        code, ranks = Path(self._spec.code), self._spec.ranks
         if ranks is None:
             return loading.Model(self._name, loading.import_stage(code, self._name)), lambda: None
         from pipeline.stage.ranks import leading, meeting  # Most workers do without multiprocessing.
@@ -82,37 +82,37 @@ class Starter:
         return leading.GroupModel(self._name, loading.import_stage(code, self._name), followers), followers.part
 
     def _rehearse(self, runner: Runner, example: Example) -> Ready:
-        brief, shelf, batcher = self._brief, self._shelf, runner.batchers.usual
+        spec, shelf, batcher = self._spec, self._shelf, runner.batchers.usual
         outputs, problem = self._warm_up(runner, example) if example.values else ([], None)
         files = [file for own in shelf.assigned.values() for file in own]
         how = "not measured" if example.values else "no example, so it learns from traffic"
         if example.values and runner.batchers.is_informed:
             how = "remembered"
-        elif outputs and brief.task != "check":
+        elif outputs and spec.task != "check":
             how = "measured"
-            self._require_life(runner.tune(brief.own.batch_size))
+            self._require_life(runner.tune(spec.own.batch_size))
         fits = None
-        if outputs and brief.task == "probe":
+        if outputs and spec.task == "probe":
             # After a size that took the worker down, trying those just below would only do so again.
-            fits, fatal = runner.probe(brief.too_many // 2 if brief.too_many else brief.own.max_batch_size)
+            fits, fatal = runner.probe(spec.too_many // 2 if spec.too_many else spec.own.max_batch_size)
             self._require_life(fatal)
         # Only now, so that the stages measure one after another and do not disturb each other.
         onward = Example(_going_on(outputs[: len(example.values)])[:_EXAMPLE_INPUTS], example.params, self._digest)
-        self._lease.insist(lambda: self._queue.leave_example(brief.stage + 1, onward, files))
+        self._lease.keep_trying(lambda: self._queue.leave_example(spec.stage + 1, onward, files))
         summary = f"; batch size {batcher.batch_size}, wait up to {round(batcher.max_wait * 1000, 1):g} ms ({how})"
-        sample = _as_json(example.values[0], shelf) if example.values and brief.stage == 0 else None
-        if brief.task == "check":
+        sample = _as_json(example.values[0], shelf) if example.values and spec.stage == 0 else None
+        if spec.task == "check":
             return Ready("", bool(outputs), problem, sample, preview=_preview(outputs[0], shelf) if outputs else None)
         return Ready(summary, bool(outputs), problem, sample, fits=fits)
 
     def _warm_up(self, runner: Runner, example: Example) -> tuple[list[Outcome], str | None]:
         """The outputs, and what went wrong."""
-        verdict = runner.warm_up(example, self._brief.own.batch_size)
+        verdict = runner.warm_up(example, self._spec.own.batch_size)
         outputs = [encoding.snapshot(outcome) for outcome in verdict.outcomes if is_output(outcome)]
         failure = next((outcome for outcome in verdict.outcomes if isinstance(outcome, Failure)), None)
         fault = failure if verdict.too_many else verdict.first_fault or failure
         problem = fault.message if fault else None
-        if verdict.loss is not None or (self._brief.example_must_pass and fault and not outputs):
+        if verdict.loss is not None or (self._spec.example_must_pass and fault and not outputs):
             raise SetupError(
                 f"{self._name}.py fails on the example: {verdict.loss.detail if verdict.loss else problem}"
             )
@@ -127,12 +127,12 @@ class Starter:
 
     @property
     def _digest(self) -> str:
-        return digest_of(self._brief.sources)
+        return digest_of(self._spec.sources)
 
     def _leave_own_example(self) -> str | None:
         """Returns the path of its first input, if that is a file."""
         shelf = self._shelf
-        inputs, params, name = loading.load_example(Path(self._brief.code))
+        inputs, params, name = loading.load_example(Path(self._spec.code))
         if missing := [value for value in inputs if isinstance(value, Path) and not value.exists()]:
             raise SetupError(f"example.py names the file {missing[0].absolute()}, which does not exist.")
         try:
@@ -144,7 +144,7 @@ class Starter:
         shown = [] if files else [text for value in values if (text := _as_json(value, shelf, _LONGEST_SHOWN))]
         sample = Sample(encodable(name), list(map(msgspec.Raw, shown)), params, bool(files))
         example = Example(values, encoded, self._digest, _spelt(sample))
-        self._lease.insist(lambda: self._queue.leave_example(0, example, files))
+        self._lease.keep_trying(lambda: self._queue.leave_example(0, example, files))
         shelf.clear()
         return str(inputs[0].absolute()) if inputs and isinstance(inputs[0], Path) else None
 
@@ -152,7 +152,7 @@ class Starter:
         pause = 0.01
         while self._link.pulse.cells[Pulse.HOLD]:
             time.sleep(pause)
-        while (example := self._lease.insist(lambda: self._queue.example(self._brief.stage))) is None:
+        while (example := self._lease.keep_trying(lambda: self._queue.example(self._spec.stage))) is None:
             time.sleep(pause := min(0.25, 2 * pause))
         return example
 

@@ -6,18 +6,18 @@ import socket
 import time
 
 from pipeline.core import authoring
-from pipeline.core.link import Dismissed, Learnt, Link, Notice, Order, Pulse, WorkerBrief
+from pipeline.core.link import Dismissed, Learnt, Link, Notice, Order, Pulse, WorkerSpec
 from pipeline.core.records import Batch, Idle, Report, Worker
 from pipeline.core.states import Loss
 from pipeline.core.text import encodable
 from pipeline.index.contract import DiskFull, LeaseLost, Queue, Unavailable
-from pipeline.stage.backend import ASK_EVERY, Backend
 from pipeline.stage.isolating import Verdict
 from pipeline.stage.lease import Lease
 from pipeline.stage.outlet import Outlet
 from pipeline.stage.shelf import Shelf
 from pipeline.stage.starting import Starter
 from pipeline.stage.threads import Threads
+from pipeline.stage.upstream import ASK_EVERY, Upstream
 
 _BEAT_EVERY = 1.0  # Also the slow poll behind the doorbell.
 _SAVE_EVERY = 10.0
@@ -25,17 +25,17 @@ _LONGEST_NOTICE = 2000
 
 
 class WorkerLoop:
-    def __init__(self, brief: WorkerBrief, queue: Queue, link: Link) -> None:
+    def __init__(self, spec: WorkerSpec, queue: Queue, link: Link) -> None:
         self._queue = queue
         self._link = link
         self._pulse = link.pulse
-        me = Worker(brief.name, brief.stage, os.getpid(), socket.gethostname(), brief.hardware, seat=brief.seat)
+        me = Worker(spec.name, spec.stage, os.getpid(), socket.gethostname(), spec.hardware, seat=spec.seat)
         self._lease = Lease(queue, me, link.pulse)
-        self._lease.insist(lambda: None)
+        self._lease.keep_trying(lambda: None)
         authoring.listeners.append(lambda text: link.send(Notice(encodable(text)[:_LONGEST_NOTICE])))
         self._shelf = Shelf(queue.files)
-        self._backend = Backend(brief.own)
-        started = self._started = Starter(brief, queue, self._lease, self._shelf, link).start(self._backend)
+        self._upstream = Upstream(spec.own)
+        started = self._started = Starter(spec, queue, self._lease, self._shelf, link).start(self._upstream)
         self._runner, self._chooser = started.runner, started.runner.batchers
         self._cold: float | None = started.load_seconds
         self._outlet: Outlet | None = None
@@ -79,7 +79,7 @@ class WorkerLoop:
     def _await_work(self, idle: Idle) -> Batch | Idle:
         lease = self._lease
         try:
-            if not lease.is_sound or self._backend.trouble:
+            if not lease.is_sound or self._upstream.trouble:
                 return self._rejoin()
             if idle.wait != 0 and (batch := self._queue.wait(lease.worker, min(idle.wait or _BEAT_EVERY, _BEAT_EVERY))):
                 return batch
@@ -87,17 +87,17 @@ class WorkerLoop:
         except DiskFull:
             return Idle()
         except (LeaseLost, Unavailable) as error:
-            lease.suffer(error)
+            lease.note_failure(error)
             return Idle(0.0)
 
     def _rejoin(self) -> Idle:
-        """While its backend is down it counts as loading, and holds nothing."""
-        lease, state = self._lease, "loading" if self._backend.is_down() else "ready"
+        """While its upstream is down it counts as loading, and holds nothing."""
+        lease, state = self._lease, "loading" if self._upstream.is_down() else "ready"
         if state != lease.worker.state or not lease.is_sound:
             lease.amend(state=state)
             lease.is_sound = False
             lease.renew()
-        if self._backend.trouble:
+        if self._upstream.trouble:
             time.sleep(ASK_EVERY)
         return Idle(0.0)
 
@@ -123,7 +123,7 @@ class WorkerLoop:
         lease = self._lease
         while True:
             # During `finalize` the worker holds nothing, so a crash there is no input's fault.
-            pauses = verdict.loss or verdict.to_finalize or self._backend.trouble or self._pulse.order == Order.STOP
+            pauses = verdict.loss or verdict.to_finalize or self._upstream.trouble or self._pulse.order == Order.STOP
             try:
                 outcomes = self._outlet.finish(verdict.outcomes) if self._outlet else verdict.outcomes
                 too_many = None if verdict.loss else verdict.too_many
@@ -132,9 +132,9 @@ class WorkerLoop:
                     lease.worker, batch, report, None if pauses or not lease.is_sound else self._chooser
                 )
             except (DiskFull, Unavailable) as error:
-                lease.suffer(error)  # The fence makes it safe to finish twice.
+                lease.note_failure(error)  # The fence makes it safe to finish twice.
             except LeaseLost as error:
-                lease.suffer(error)
+                lease.note_failure(error)
                 return Idle(0.0)
 
     def _do_chores(self) -> None:

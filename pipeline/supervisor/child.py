@@ -21,7 +21,7 @@ _LONGEST_LINE = 65_536
 
 class Command(msgspec.Struct, frozen=True):
     words: Sequence[str]
-    brief: msgspec.Struct
+    spec: msgspec.Struct
     environment: Mapping[str, str]
     descriptors: Sequence[int] = ()
 
@@ -47,7 +47,7 @@ class Child:
         self.process = self._processes[0]
 
     def _start(self, command: Command, events: int, output: int) -> Pulse:
-        with _memory_file(bytes(PULSE_BYTES)) as pulse, _memory_file(msgspec.json.encode(command.brief)) as given:
+        with _memory_file(bytes(PULSE_BYTES)) as pulse, _memory_file(msgspec.json.encode(command.spec)) as given:
             process = subprocess.Popen(
                 [*command.words, str(events), str(pulse.fileno())],
                 stdin=given,

@@ -10,11 +10,11 @@ from pipeline.core.folder import Folder
 from pipeline.core.link import Pulse
 from pipeline.core.sources import read_sources
 from pipeline.supervisor import placement
-from pipeline.supervisor.briefing import Briefing
 from pipeline.supervisor.child import Child
 from pipeline.supervisor.plan import Plan
 from pipeline.supervisor.post import Post
 from pipeline.supervisor.profiles import Profiles
+from pipeline.supervisor.spawning import Spawner
 
 _SHARE_EVERY = 2.0
 _BUSY_CORES = 0.25
@@ -28,13 +28,15 @@ class Crew:
         self._profiles = profiles
         self._names = list(plan.config.stages)
         self._cores = placement.available_cores()
-        self._briefing = Briefing(plan, self._cores)
+        self._spawner = Spawner(plan, self._cores)
         self._shared_at = 0.0
         self._cpu_seen: dict[str, float] = {}
         self._is_ready: bool | None = None
-        doors, patience = plan.doors, StageConfig().timeout
-        self.http = Post("http", None, patience, self._briefing.http) if doors else None
-        self.gateway = Post("gateway", None, patience, self._briefing.gateway) if doors and doors.workers else None
+        listeners, patience = plan.listeners, StageConfig().timeout
+        self.http = Post("http", None, patience, self._spawner.http) if listeners else None
+        self.gateway = (
+            Post("gateway", None, patience, self._spawner.gateway) if listeners and listeners.workers else None
+        )
         self.workers = self.new_posts(self._names)
         self.incoming: list[Post] = []
         """In a reload, those that are loading the new code."""
@@ -118,7 +120,7 @@ class Crew:
         sources = read_sources(Path(self.plan.folder.code))
         is_other_code = post in self.incoming and sources != self.sources
         profile = None if is_other_code else self.learnt.get(self._names[post.stage or 0])
-        child = self._briefing.worker(post, name, sources, profile)
+        child = self._spawner.worker(post, name, sources, profile)
         self._cue(post, child)  # Long before its interpreter has started.
         return child
 

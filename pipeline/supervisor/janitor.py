@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from msgspec import Struct
 
 from pipeline.core.errors import PipelineError, SetupError
-from pipeline.core.jobs import Note
+from pipeline.core.jobs import DatedNotice
 from pipeline.core.states import Loss
 from pipeline.index.contract import Damaged, Registry
 
@@ -30,7 +30,7 @@ class NoRegistry:
 
     def retire(self, name: str, stage: int, loss: Loss, *, replaced: bool) -> None: ...
 
-    def announce(self, note: Note, url: str | None) -> None: ...
+    def announce(self, notice: DatedNotice, url: str | None) -> None: ...
 
     def wake(self) -> None: ...
 

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 
 from pipeline.core.allowance import Allowance
-from pipeline.core.jobs import Note
+from pipeline.core.jobs import DatedNotice
 from pipeline.core.text import encodable
 from pipeline.supervisor.log import Log
 
@@ -16,7 +16,7 @@ SECONDS_EACH = 6.0
 class Notices:
     """Each source has its own allowance, so a noisy stage silences no other."""
 
-    def __init__(self, log: Log, send: Callable[[Note], None]) -> None:
+    def __init__(self, log: Log, send: Callable[[DatedNotice], None]) -> None:
         self._log = log
         self._send = send
         self._allowances: dict[str, Allowance] = {}
@@ -30,4 +30,4 @@ class Notices:
             return
         text += f" (and {dropped} notices were dropped)" if dropped else ""
         self._log.write(source, text, is_notice=True)
-        self._send(Note(time.time(), source, encodable(text).replace("\0", "\\x00")))
+        self._send(DatedNotice(time.time(), source, encodable(text).replace("\0", "\\x00")))

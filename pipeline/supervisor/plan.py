@@ -10,10 +10,10 @@ from pipeline.core.config import Config
 from pipeline.core.folder import Folder
 from pipeline.core.link import Dialling
 from pipeline.supervisor.launchers import Launch
-from pipeline.supervisor.premises import Seat
+from pipeline.supervisor.seats import Seat
 
 
-class Doors(Struct, frozen=True):
+class Listeners(Struct, frozen=True):
     callers: socket.socket
     owner: socket.socket
     workers: socket.socket | None
@@ -26,7 +26,7 @@ class Plan(Struct, frozen=True):
     seat: Seat
     bootstrap: Path
     """The script that makes any interpreter into a child."""
-    doors: Doors | None = None
+    listeners: Listeners | None = None
     task: Literal["check", "tune", "probe"] = "tune"
     stays: bool = True
     """Or else the run ends as soon as every stage is ready."""

@@ -13,14 +13,14 @@ from msgspec.structs import replace
 from pipeline.core.errors import PipelineError, SetupError
 from pipeline.core.link import Dismissed, Drained, Learnt, Notice, Order, Pulse, Quitting, Ready
 from pipeline.core.states import Cause, Loss
-from pipeline.supervisor import premises
+from pipeline.supervisor import listening
 from pipeline.supervisor.crew import Crew
 from pipeline.supervisor.draining import Drain
-from pipeline.supervisor.hatch import RELOAD_SOCKET, Hatch
 from pipeline.supervisor.janitor import Duties, Janitor
 from pipeline.supervisor.log import OWN, Log
 from pipeline.supervisor.notices import Notices
 from pipeline.supervisor.post import Post, Tenure
+from pipeline.supervisor.reload_socket import RELOAD_SOCKET, ReloadSocket
 from pipeline.supervisor.reloading import Reloader, Reply
 from pipeline.supervisor.signals import Signals, reap_orphans
 
@@ -38,8 +38,8 @@ class Supervisor:
         self._plan = crew.plan
         self._log = log
         self._on_ready: Callable[[], None] | None = on_ready
-        url = crew.plan.config.notice_webhook if crew.plan.doors or crew.plan.is_one_stage else None
-        self._notices = Notices(log, lambda note: self._janitor.do(lambda index: index.announce(note, url)))
+        url = crew.plan.config.notice_webhook if crew.plan.listeners or crew.plan.is_one_stage else None
+        self._notices = Notices(log, lambda notice: self._janitor.do(lambda index: index.announce(notice, url)))
         self._janitor: Janitor = Janitor(duties, lambda text: self._notices.give(OWN, text))
         self._selector = selectors.DefaultSelector()
         self._signals = Signals()
@@ -52,9 +52,9 @@ class Supervisor:
         try:
             with (
                 self._signals.waking(self._selector),
-                premises.listen_locally(self._plan.seat.folder / RELOAD_SOCKET) as hatch,
+                listening.listen_locally(self._plan.seat.folder / RELOAD_SOCKET) as listener,
             ):
-                Hatch(hatch, self._selector, self._reloader.ask)
+                ReloadSocket(listener, self._selector, self._reloader.ask)
                 self._loop()
         finally:
             self._drain.begin(time.monotonic())

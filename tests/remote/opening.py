@@ -7,7 +7,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from pipeline.core.config import StageConfig
-from pipeline.core.link import GatewayBrief
+from pipeline.core.link import GatewaySpec
 from pipeline.core.records import Worker
 from pipeline.index.sqlite.index import SqliteIndex
 from pipeline.remote.dialling import Dialler
@@ -15,7 +15,7 @@ from pipeline.remote.gateway.gateway import Gateway, shared_settings
 from pipeline.remote.protocol.messages import Hello, Welcome
 from pipeline.remote.queue import RemoteQueue
 from pipeline.remote.relay import Relay
-from pipeline.supervisor.premises import listen_locally
+from pipeline.supervisor.listening import listen_locally
 from tests.index.sqlite.opening import connect as connect_directly
 from tests.served import PATIENCE
 
@@ -161,8 +161,8 @@ class Remote:
         path = Path(self._config.state, f"gateway-{id(self)}.sock")
         if self._gateway is None:
             listener, is_over = self._stack.enter_context(listen_locally(path)), threading.Event()
-            brief = GatewayBrief(replace(self._config, worker_keys=(KEY,)), self._config.state, "", "", 0)
-            self._gateway = gateway = Gateway(brief, self._open_index, print, lambda *_: self._chooser)
+            spec = GatewaySpec(replace(self._config, worker_keys=(KEY,)), self._config.state, "", "", 0)
+            self._gateway = gateway = Gateway(spec, self._open_index, print, lambda *_: self._chooser)
 
             def accept():
                 while not is_over.is_set():

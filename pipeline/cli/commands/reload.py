@@ -7,10 +7,10 @@ import click
 from pipeline.core.errors import PipelineError
 from pipeline.core.folder import find_folder
 from pipeline.core.settings.load import state_of
-from pipeline.supervisor.hatch import RELOAD_SOCKET, ask_for_reload
 from pipeline.supervisor.log import harmless
-from pipeline.supervisor.premises import SEATS
+from pipeline.supervisor.reload_socket import RELOAD_SOCKET, ask_for_reload
 from pipeline.supervisor.reloading import Request
+from pipeline.supervisor.seats import SEATS
 
 
 @click.command(epilog="Example: pipeline reload my-model --stage predictor_2")

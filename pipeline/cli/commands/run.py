@@ -8,14 +8,14 @@ from typing import Any
 import click
 
 from pipeline.cli.asking import NOT_SO
-from pipeline.cli.batch.output import Output
-from pipeline.cli.batch.rows import Choices
-from pipeline.cli.batch.sources import FORMATS, Input
-from pipeline.cli.batch.tally import say
-from pipeline.cli.batch.work import Work
+from pipeline.cli.bulk.output import Output
+from pipeline.cli.bulk.progress import say
+from pipeline.cli.bulk.rows import Choices
+from pipeline.cli.bulk.sources import FORMATS, Input
+from pipeline.cli.bulk.work import Work
 from pipeline.client.errors import Refused
 from pipeline.client.submissions import MapOptions
-from pipeline.client.synchronous import Caller, Client
+from pipeline.client.synchronous import BaseClient, Client
 from pipeline.core.errors import PipelineError
 from pipeline.core.settings.access import KEY_VARIABLE
 
@@ -91,7 +91,7 @@ def run(
     if source.exists() and target.exists() and source.samefile(target):
         raise click.UsageError("--output is the input; name another file.")
 
-    def connect() -> Caller:
+    def connect() -> BaseClient:
         if url is None:
             from pipeline.cli.local.pipeline import Pipeline  # It brings in the server's libraries.
 
@@ -121,8 +121,8 @@ def run(
         ) from None
     finally:
         signal.signal(signal.SIGTERM, before)
-    click.echo(work.tally.summary(output.name))
-    if work.tally.failed:
+    click.echo(work.progress.summary(output.name))
+    if work.progress.failed:
         raise SystemExit(NOT_SO)
 
 

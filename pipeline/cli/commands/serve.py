@@ -16,10 +16,10 @@ from pipeline.core.folder import find_folder
 from pipeline.core.link import Ready
 from pipeline.core.settings.load import load_config
 from pipeline.core.sockets import OWNER_SOCKET, WORKER_SOCKET
-from pipeline.supervisor import premises
+from pipeline.supervisor import listening, seats
 from pipeline.supervisor.crew import Crew, profiles_of
 from pipeline.supervisor.log import OWN
-from pipeline.supervisor.plan import Doors, Plan
+from pipeline.supervisor.plan import Listeners, Plan
 
 
 @click.command(epilog="Example: pipeline serve my-model --port 9000")
@@ -37,15 +37,15 @@ def serve(path: Path, cancel_unfinished: bool, no_workers: bool, watch: bool, **
     state = Path(config.state)
     config = with_workers(config, lambda _, workers: 0 if no_workers else workers)
     config = replace(config, worker_socket=config.worker_socket or str(state / WORKER_SOCKET))
-    premises.allow_many_descriptors()
-    with premises.hold_state(state) as seat, _doors(config) as doors:
-        crew = Crew(Plan(folder, config, seat, BOOTSTRAP, doors, watches=watch), profiles_of(folder, config))
-        log, url = log_for(crew), _url(doors.callers, config)
-        if config.index == "sqlite" and (kind := premises.network_file_system(state)):
+    listening.allow_many_descriptors()
+    with seats.hold_state(state) as seat, _listeners(config) as listeners:
+        crew = Crew(Plan(folder, config, seat, BOOTSTRAP, listeners, watches=watch), profiles_of(folder, config))
+        log, url = log_for(crew), _url(listeners.callers, config)
+        if config.index == "sqlite" and (kind := seats.network_file_system(state)):
             warning = f"{state} is on {kind}, where SQLite's WAL can lose jobs; set `state` to a local disk"
             log.write(OWN, warning, is_notice=True)
         log.write(OWN, f"starting {' -> '.join(config.stages)} at {url}")
-        if doors.workers:
+        if listeners.workers:
             log.write(OWN, f"workers can dial in at ws{url.removeprefix('http')} or unix:{config.worker_socket}")
 
         def announce() -> None:
@@ -60,12 +60,12 @@ def serve(path: Path, cancel_unfinished: bool, no_workers: bool, watch: bool, **
 
 
 @contextlib.contextmanager
-def _doors(config: Config) -> Iterator[Doors]:
+def _listeners(config: Config) -> Iterator[Listeners]:
     with contextlib.ExitStack() as stack:
-        callers = stack.enter_context(premises.listen(config.host, config.port))
-        owner = stack.enter_context(premises.listen_locally(Path(config.state, OWNER_SOCKET)))
+        callers = stack.enter_context(listening.listen(config.host, config.port))
+        owner = stack.enter_context(listening.listen_locally(Path(config.state, OWNER_SOCKET)))
         path = config.worker_socket if config.worker_keys else None
-        yield Doors(callers, owner, stack.enter_context(premises.listen_locally(Path(path))) if path else None)
+        yield Listeners(callers, owner, stack.enter_context(listening.listen_locally(Path(path))) if path else None)
 
 
 def _url(listener: socket.socket, config: Config) -> str:

@@ -9,7 +9,7 @@ from pipeline.cli.running import read_folder, rehearse
 from pipeline.core.config import StageConfig
 from pipeline.core.link import Ready
 from pipeline.stage.batching.batcher import Batcher, Profile
-from pipeline.supervisor import premises
+from pipeline.supervisor import seats
 from pipeline.supervisor.crew import profiles_of
 
 
@@ -29,7 +29,7 @@ def tune(path: Path, again: bool, memory: bool) -> None:
     learnt = profiles.load()
     probes: dict[int | None, Ready | None] = {}
     if again or memory or not learnt:
-        with premises.hold_state(Path(config.state)):
+        with seats.hold_state(Path(config.state)):
             crew = rehearse(folder, config, "probe" if memory else "tune")
             learnt, probes = crew.learnt, {post.stage: post.first_ready for post in crew.workers if memory}
             for name, profile in learnt.items():

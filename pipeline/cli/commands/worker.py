@@ -18,7 +18,7 @@ from pipeline.core.settings.load import load_config
 from pipeline.remote.dialling import Dialler
 from pipeline.remote.protocol.messages import Welcome
 from pipeline.remote.relay import Outdated
-from pipeline.supervisor import premises
+from pipeline.supervisor import seats
 from pipeline.supervisor.crew import Crew, profiles_of
 from pipeline.supervisor.janitor import Duties, NoRegistry
 from pipeline.supervisor.launchers import Launch, read_launch
@@ -115,7 +115,7 @@ def _run(order: _Order, config: Config, server: tuple[Dialler, Welcome] | None) 
     )
     if launch is not None:
         config = _under(launch, config, order.stage)
-    with premises.take_seat(state, order.stage) as seat:
+    with seats.take_seat(state, order.stage) as seat:
         dialling = dialling_in.dialling_for(seat, order.ahead) if server else None
         is_follower = launch is not None and launch.ranks.rank > 0
         plan = Plan(

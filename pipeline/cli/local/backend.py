@@ -18,7 +18,7 @@ from starlette.types import Message
 from pipeline.cli.indexes import open_index
 from pipeline.cli.local.stages import Stages
 from pipeline.client.errors import Refused, Timeout
-from pipeline.client.states import Answer, Event, Link, answer_from
+from pipeline.client.states import Answer, Event, FileLink, answer_from
 from pipeline.client.steps import Plan, T
 from pipeline.client.submissions import Submission
 from pipeline.core import jobs as core
@@ -92,7 +92,7 @@ class Local:
     def page(self, id: str, after: int) -> Plan[core.Events]:
         return self._do(lambda: _found(self._jobs.events(id, after)))
 
-    def fetch(self, link: Link, sink: IO[bytes]) -> Plan[None]:
+    def fetch(self, link: FileLink, sink: IO[bytes]) -> Plan[None]:
         file = yield from self._do(lambda: _found(self._jobs.file(link.job, link.key)))
         with self._jobs.files.path(file.key).open("rb") as source:
             shutil.copyfileobj(source, sink)

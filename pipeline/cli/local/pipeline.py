@@ -9,7 +9,7 @@ from pathlib import Path
 
 from pipeline.cli.local.backend import Local
 from pipeline.cli.local.stages import Stages
-from pipeline.client.synchronous import Caller
+from pipeline.client.synchronous import BaseClient
 
 
 def _to_stderr(line: str) -> None:
@@ -17,7 +17,7 @@ def _to_stderr(line: str) -> None:
     sys.stderr.flush()
 
 
-class Pipeline(Caller):
+class Pipeline(BaseClient):
     """Loads the stages in `folder`, each in its own process, and takes the calls of a `Client`.
 
     `log` gets each line of the log, on another thread. The stages stop at `close`, or when this process ends.

@@ -10,26 +10,26 @@ from pathlib import Path
 
 import msgspec
 
-from pipeline.cli.local.stages import Brief
+from pipeline.cli.local.stages import Spec
 from pipeline.cli.running import run_stages
 from pipeline.core.errors import PipelineError
-from pipeline.supervisor import premises
+from pipeline.supervisor import seats
 from pipeline.supervisor.crew import profiles_of
 
 
 def main() -> None:
-    brief = msgspec.json.decode(sys.stdin.buffer.readline(), type=Brief)
-    state = Path(brief.config.state)
-    with open(brief.news, "w", encoding="utf-8", errors="backslashreplace") as news:
+    spec = msgspec.json.decode(sys.stdin.buffer.readline(), type=Spec)
+    state = Path(spec.config.state)
+    with open(spec.news, "w", encoding="utf-8", errors="backslashreplace") as news:
         try:
-            with premises.hold_state(state):
-                own = profiles_of(brief.folder, brief.config)
-                served = msgspec.structs.replace(brief.config, state=brief.served_state)
-                for stage, profile in profiles_of(brief.folder, served).load().items():
+            with seats.hold_state(state):
+                own = profiles_of(spec.folder, spec.config)
+                served = msgspec.structs.replace(spec.config, state=spec.served_state)
+                for stage, profile in profiles_of(spec.folder, served).load().items():
                     own.save(stage, profile)
             signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # Until the supervisor takes the signal over.
-            threading.Thread(target=_follow, args=[brief.owner], daemon=True).start()
-            run_stages(brief.folder, brief.config, lambda: print(file=news, flush=True))
+            threading.Thread(target=_follow, args=[spec.owner], daemon=True).start()
+            run_stages(spec.folder, spec.config, lambda: print(file=news, flush=True))
         except PipelineError as error:
             print(error, file=news)
         finally:

@@ -26,7 +26,7 @@ _DRAIN = 4.0
 _LINES_KEPT = 40
 
 
-class Brief(Struct, frozen=True):
+class Spec(Struct, frozen=True):
     folder: Folder
     config: Config
     served_state: str
@@ -68,13 +68,13 @@ class Stages:
         os.close(news_end)
         self._relay = threading.Thread(target=self._relay_log, args=[log], name="pipeline-log", daemon=True)
         self._relay.start()
-        self._brief = Brief(self.folder, self.config, served.state, os.getpid(), news_end)
+        self._spec = Spec(self.folder, self.config, served.state, os.getpid(), news_end)
 
     def load(self) -> None:
         """Returns when every stage is ready."""
         assert self._process.stdin is not None
         with contextlib.suppress(BrokenPipeError):
-            self._process.stdin.write(msgspec.json.encode(self._brief) + b"\n")
+            self._process.stdin.write(msgspec.json.encode(self._spec) + b"\n")
         if (line := self._news.readline()) != "\n":
             raise SetupError(self._last_words(line))
 

@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 
 from pipeline.core.files import File
-from pipeline.core.jobs import ENDINGS, EXACT_POSITIONS, Events, Job, Note, Page, Result, Sample, Status
+from pipeline.core.jobs import ENDINGS, EXACT_POSITIONS, DatedNotice, Events, Job, Page, Result, Sample, Status
 from pipeline.core.records import Worker
 from pipeline.core.states import Failure, State
 from pipeline.core.tally import Snapshot, StageNow
@@ -85,9 +85,9 @@ class SqlViews:
         with Reading(self._db) as db:
             return roster.read(db)
 
-    def notes(self) -> list[Note]:
+    def notices(self) -> list[DatedNotice]:
         with Reading(self._db) as db:
-            return [Note(*row) for row in db.rows("SELECT time, source, text FROM notices ORDER BY id DESC")]
+            return [DatedNotice(*row) for row in db.rows("SELECT time, source, text FROM notices ORDER BY id DESC")]
 
     def sample(self) -> Sample:
         with Reading(self._db) as db:

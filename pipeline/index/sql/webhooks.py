@@ -4,7 +4,7 @@ import math
 
 import msgspec
 
-from pipeline.core.jobs import Note
+from pipeline.core.jobs import DatedNotice
 from pipeline.core.text import timestamp
 from pipeline.core.webhooks import Webhook
 from pipeline.index.sql import moves
@@ -22,13 +22,18 @@ class SqlWebhooks:
     def __init__(self, db: Database) -> None:
         self._db = db
 
-    def announce(self, note: Note, url: str | None) -> None:
+    def announce(self, notice: DatedNotice, url: str | None) -> None:
         with Transaction(self._db) as tx:
             sql = "INSERT INTO notices (time, source, text) VALUES (?, ?, ?) RETURNING id"
-            [(id,)] = tx.db.rows(sql, (note.time, note.source, note.text))
+            [(id,)] = tx.db.rows(sql, (notice.time, notice.source, notice.text))
             tx.db.rows("DELETE FROM notices WHERE id <= ?", (id - _NOTICES_KEPT,))
             if url is not None:
-                body = {"type": "notice", "timestamp": timestamp(note.time), "source": note.source, "text": note.text}
+                body = {
+                    "type": "notice",
+                    "timestamp": timestamp(notice.time),
+                    "source": notice.source,
+                    "text": notice.text,
+                }
                 moves.owe_webhook(tx, url, None, msgspec.json.encode(body))
 
     def due_webhooks(self, most: int) -> list[Webhook]:

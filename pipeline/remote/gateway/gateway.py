@@ -11,14 +11,14 @@ from functools import partial
 from pathlib import Path
 
 from pipeline.core.config import StageConfig
-from pipeline.core.link import GatewayBrief
+from pipeline.core.link import GatewaySpec
 from pipeline.core.records import Worker
 from pipeline.core.sources import read_sources
 from pipeline.index.contract import DirectQueue, Unavailable
-from pipeline.remote.gateway.line import Line
 from pipeline.remote.gateway.mirror import Mirror
 from pipeline.remote.gateway.proxy import Proxy
 from pipeline.remote.gateway.session import Session
+from pipeline.remote.gateway.websocket import WebSocket
 from pipeline.remote.protocol import handshake
 from pipeline.remote.protocol import messages as wire
 from pipeline.remote.protocol.frames import ProtocolError, frames_of, read_frame
@@ -35,13 +35,13 @@ def shared_settings(stage: StageConfig) -> dict[str, object]:
 class Gateway:
     def __init__(
         self,
-        brief: GatewayBrief,
+        spec: GatewaySpec,
         open_queue: Callable[[], DirectQueue],
         notice: Callable[[str, str], None],
         mirror: Callable[[StageConfig, int, str | None], Mirror] = Mirror,
     ) -> None:
         """`notice` is given a stage's name and a text."""
-        self._brief = brief
+        self._spec = spec
         self._open_queue = open_queue
         self._notice = notice
         self._mirror = mirror
@@ -65,9 +65,9 @@ class Gateway:
     def _attend(self, local: socket.socket) -> None:
         try:
             peer, head = _unwrap(local)
-            with peer, contextlib.closing(Line(peer)) as line:
-                if first := line.open(head, self._brief.config.worker_keys):
-                    self._greet(line, read_frame(first))
+            with peer, contextlib.closing(WebSocket(peer)) as websocket:
+                if first := websocket.open(head, self._spec.config.worker_keys):
+                    self._greet(websocket, read_frame(first))
         except ProtocolError as error:
             _tell(f"closed a worker's connection: {error}")
         except (OSError, Unavailable):
@@ -75,34 +75,34 @@ class Gateway:
         except Exception:
             traceback.print_exc()
 
-    def _greet(self, line: Line, hello: wire.Message) -> None:
+    def _greet(self, websocket: WebSocket, hello: wire.Message) -> None:
         if not isinstance(hello, wire.Hello):
             raise ProtocolError("its first message was no Hello")
-        config = self._brief.config
+        config = self._spec.config
         if hello.stage not in config.stages:
             reason = f"it has no stage {hello.stage[:60]!r}; its stages are {', '.join(config.stages)}"
-            line.send(frames_of(wire.Refusal(reason)))
+            websocket.send(frames_of(wire.Refusal(reason)))
             return
         settings, stage = config.stages[hello.stage], list(config.stages).index(hello.stage)
         welcome = wire.Welcome(tuple(config.stages), StageConfig(**shared_settings(settings)), config.limits.parts)  # type: ignore[arg-type]
         if not hello.sources:  # It only asks for the settings.
-            line.send(frames_of(welcome))
+            websocket.send(frames_of(welcome))
             return
         worker = Worker(
-            f"{self._brief.name}.{hello.name}".lstrip("."), stage, 0, "", hello.hardware, seat=self._brief.seat
+            f"{self._spec.name}.{hello.name}".lstrip("."), stage, 0, "", hello.hardware, seat=self._spec.seat
         )
         with contextlib.closing(self._open_queue()) as queue:
-            proxy = Proxy(queue, worker, hello.ahead, partial(self._mirror, settings, stage), line.send)
-            session = Session(line, proxy, queue.bell(stage), partial(self._notice, hello.stage))
+            proxy = Proxy(queue, worker, hello.ahead, partial(self._mirror, settings, stage), websocket.send)
+            session = Session(websocket, proxy, queue.bell(stage), partial(self._notice, hello.stage))
             if self._admit(hello.name, session):
-                line.send(frames_of(welcome))
+                websocket.send(frames_of(welcome))
                 self._serve(hello, worker.name, session)
 
     def _admit(self, name: str, session: Session) -> bool:
         """A worker may be back before its last connection is known to be dead."""
         with self._vacated:
             while before := self._sessions.get(name):
-                before.line.hang_up()
+                before.websocket.hang_up()
                 self._vacated.wait()
             if not self._is_stopping:
                 self._sessions[name] = session
@@ -111,7 +111,7 @@ class Gateway:
     def _serve(self, hello: wire.Hello, id: str, session: Session) -> None:
         try:
             _tell(f"worker {id} has joined {hello.stage}")
-            own = read_sources(Path(self._brief.code))
+            own = read_sources(Path(self._spec.code))
             if other := sorted(name for name, digest in hello.sources.items() if own.get(name, digest) != digest):
                 self._notice(hello.stage, f"worker {id} has other code than the server in {', '.join(other[:5])}")
             _tell(f"worker {id} has left {hello.stage}: {session.run()}")
@@ -135,5 +135,5 @@ def _unwrap(local: socket.socket) -> tuple[socket.socket, bytes]:
         return peer, head
 
 
-def _tell(line: str) -> None:
-    sys.stderr.write(f"{line}\n")  # `print` writes the newline apart, and another thread's line can come before it.
+def _tell(text: str) -> None:
+    sys.stderr.write(f"{text}\n")  # `print` writes the newline apart, and another thread's line can come before it.

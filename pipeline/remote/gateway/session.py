@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 from pipeline.core.states import Cause, Loss
 from pipeline.index.contract import DiskFull, LeaseLost, Unavailable
-from pipeline.remote.gateway.line import Line
 from pipeline.remote.gateway.proxy import Proxy
+from pipeline.remote.gateway.websocket import WebSocket
 from pipeline.remote.protocol import messages as wire
 from pipeline.remote.protocol.frames import Assembler, Buffer, frames_of
 from pipeline.remote.protocol.handshake import PING_EVERY, SILENT_SECONDS
@@ -15,8 +15,8 @@ _TICK = 0.25
 
 
 class Session:
-    def __init__(self, line: Line, proxy: Proxy, bell: int, notice: Callable[[str], None]) -> None:
-        self.line = line
+    def __init__(self, websocket: WebSocket, proxy: Proxy, bell: int, notice: Callable[[str], None]) -> None:
+        self.websocket = websocket
         self.proxy = proxy
         self._bell = bell
         self._notice = notice
@@ -40,13 +40,13 @@ class Session:
             self._farewell = wire.Retire(Loss(Cause.STOPPED, between_calls=True), False)
             return f"it must join again: {error}"
         finally:
-            self.line.close()
+            self.websocket.close()
             self._retire(self._farewell or wire.Retire(Loss(Cause.SERVER_DIED), False))
 
     def _turn(self) -> None:
-        line, proxy = self.line, self.proxy
-        while line.frames and self._farewell is None:
-            if whole := self._assembler.take(line.frames.popleft()):
+        websocket, proxy = self.websocket, self.proxy
+        while websocket.frames and self._farewell is None:
+            if whole := self._assembler.take(websocket.frames.popleft()):
                 self._take(*whole)
         if self._farewell is not None:
             return
@@ -58,9 +58,9 @@ class Session:
         except DiskFull:
             proxy.claim_at = time.monotonic() + _TICK
         self._keep_alive()
-        if line.exchange(min(_TICK, proxy.until_claim), self._bell if proxy.wants_work else None):
+        if websocket.exchange(min(_TICK, proxy.until_claim), self._bell if proxy.wants_work else None):
             proxy.hear_bell()
-        if time.monotonic() - line.heard_at > SILENT_SECONDS:
+        if time.monotonic() - websocket.heard_at > SILENT_SECONDS:
             raise TimeoutError
 
     def _take(self, message: wire.Message, attachments: list[Buffer]) -> None:
@@ -88,14 +88,14 @@ class Session:
     def _hold(self) -> None:
         """It reads nothing meanwhile, so the worker's silence does not count."""
         self._keep_alive()
-        self.line.flush()
+        self.websocket.flush()
         time.sleep(_TICK)
-        self.line.heard_at = time.monotonic()
+        self.websocket.heard_at = time.monotonic()
 
     def _keep_alive(self) -> None:
         if (now := time.monotonic()) >= self._ping_at:
             self._ping_at = now + PING_EVERY
-            self.line.send(frames_of(wire.Ping()))
+            self.websocket.send(frames_of(wire.Ping()))
 
     def _retire(self, farewell: wire.Retire) -> None:
         while True:

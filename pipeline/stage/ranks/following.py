@@ -10,7 +10,7 @@ from collections.abc import Generator
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-from pipeline.core.link import Link, Pulse, Ready, WorkerBrief
+from pipeline.core.link import Link, Pulse, Ready, WorkerSpec
 from pipeline.core.states import Code, Failure
 from pipeline.stage import loading
 from pipeline.stage.faults import failure_of, release_memory
@@ -19,22 +19,22 @@ from pipeline.stage.ranks.meeting import Word, meet
 
 
 class Follower:
-    def __init__(self, brief: WorkerBrief, link: Link) -> None:
-        assert brief.ranks is not None
-        [self._leader] = meet(brief.ranks)
+    def __init__(self, spec: WorkerSpec, link: Link) -> None:
+        assert spec.ranks is not None
+        [self._leader] = meet(spec.ranks)
         self._link = link
         self._orders: queue.Queue[Word | bytes] = queue.Queue()  # A signal can make a SimpleQueue miss its timeout.
         threading.Thread(target=self._listen, args=(self._leader,), name="ranks", daemon=True).start()
-        self._files = Path(brief.scratch)
+        self._files = Path(spec.scratch)
         self._generator: Generator[object, None, object] | None = None
         self._is_warm_up = False
-        name = brief.stage_name
-        self._model = loading.Model(name, loading.import_stage(Path(brief.code), name))
+        name = spec.stage_name
+        self._model = loading.Model(name, loading.import_stage(Path(spec.code), name))
         link.pulse.cells[Pulse.LOADED] = link.pulse.cells[Pulse.SERVING] = time.monotonic()
         link.pulse.beat()
         self._answer(Word.DONE)
-        if not brief.ranks.peers:  # It has a supervisor of its own.
-            link.send(Ready(f"rank {brief.ranks.rank} of {brief.ranks.size}"))
+        if not spec.ranks.peers:  # It has a supervisor of its own.
+            link.send(Ready(f"rank {spec.ranks.rank} of {spec.ranks.size}"))
 
     def run(self) -> None:
         while True:

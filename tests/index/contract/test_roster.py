@@ -6,7 +6,7 @@ import select
 import msgspec
 import pytest
 
-from pipeline.core.jobs import Note, Options, Sample
+from pipeline.core.jobs import DatedNotice, Options, Sample
 from pipeline.core.records import Example, Worker
 from pipeline.core.states import Cause, Loss
 from pipeline.index.contract import LeaseLost
@@ -69,10 +69,10 @@ def test_a_stages_bell_is_readable_once_there_is_work(rig):
 
 
 def test_the_last_hundred_notices_are_kept_newest_first(rig):
-    notes = [Note(float(number), "one", f"é {number}") for number in range(103)]
+    notes = [DatedNotice(float(number), "one", f"é {number}") for number in range(103)]
     for note in notes:
         rig.index.announce(note, None)
-    assert rig.index.notes() == notes[:2:-1]
+    assert rig.index.notices() == notes[:2:-1]
     assert rig.index.due_webhooks(10) == []
 
 

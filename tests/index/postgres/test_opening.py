@@ -12,7 +12,7 @@ from benchmarks.postgres import PASSWORD
 from pipeline.cli.indexes import prepare_index
 from pipeline.core.config import Config
 from pipeline.core.errors import SetupError
-from pipeline.core.jobs import Note, Options
+from pipeline.core.jobs import DatedNotice, Options
 from pipeline.index.postgres import schema
 from pipeline.index.postgres.address import Address
 from pipeline.index.postgres.index import PostgresIndex
@@ -136,8 +136,8 @@ def test_the_clock_is_the_databases(config, sql, monkeypatch):
 
 def test_text_with_nul_and_large_numbers_are_kept(rig):
     id = rig.submit(b"\0", priority=2**40, key="\0", options=Options(function="a\0b"))
-    rig.index.announce(Note(1.5, "one", "a\0b"), None)
+    rig.index.announce(DatedNotice(1.5, "one", "a\0b"), None)
     assert rig.submit(b"\0", key="\0") == id
-    assert (rig.index.file(id, "\0"), rig.index.notes()) == (None, [Note(1.5, "one", "a␀b")])
+    assert (rig.index.file(id, "\0"), rig.index.notices()) == (None, [DatedNotice(1.5, "one", "a␀b")])
     assert rig.index.page(None, 2**53, 10).jobs[0].queue_position == 0
     assert postgres.query(rig.config.index, "SELECT priority FROM records") == [(2**40,)]

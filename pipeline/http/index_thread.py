@@ -10,7 +10,7 @@ from pipeline.index.contract import Jobs
 _T = TypeVar("_T")
 
 
-class Aside:
+class IndexThread:
     def __init__(self, jobs: Jobs) -> None:
         self._jobs = jobs
         self._thread = ThreadPoolExecutor(1, "index")

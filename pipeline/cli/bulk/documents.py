@@ -8,8 +8,8 @@ from typing import IO, Any
 
 import msgspec
 
-from pipeline.cli.batch.rows import LONGEST_ROW, BadFile, Choices, Row, listed, positions_of, suggestion
-from pipeline.cli.batch.text import Text, printable
+from pipeline.cli.bulk.rows import LONGEST_ROW, BadFile, Choices, Row, listed, positions_of, suggestion
+from pipeline.cli.bulk.text import Text, printable
 
 _BLOCK = 1 << 16
 _SAMPLE = 1000

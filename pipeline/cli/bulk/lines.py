@@ -4,7 +4,7 @@ from typing import Any
 
 import msgspec
 
-from pipeline.cli.batch.rows import Row
+from pipeline.cli.bulk.rows import Row
 from pipeline.client.errors import InputError
 
 _encode = msgspec.json.Encoder().encode

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 
 from msgspec.structs import replace
 
-from pipeline.core.link import GatewayBrief, HttpBrief, Ranks, WorkerBrief
+from pipeline.core.link import GatewaySpec, HttpSpec, Ranks, WorkerSpec
 from pipeline.supervisor import devices, launchers, placement
 from pipeline.supervisor.child import Child, Command
 from pipeline.supervisor.interpreters import find_interpreter
@@ -18,7 +18,7 @@ from pipeline.supervisor.post import Post
 _NOT_FOR_WORKERS = (*launchers.RANK_VARIABLES, "PIPELINE_WORKER_KEY", "PIPELINE_WORKER_KEYS", "PIPELINE_API_KEYS")
 
 
-class Briefing:
+class Spawner:
     """Making it checks the placement, so that a mistake there is found before any model loads."""
 
     def __init__(self, plan: Plan, cores: int) -> None:
@@ -31,26 +31,26 @@ class Briefing:
         }
 
     def http(self, post: Post, name: str) -> Child:
-        plan, doors = self._plan, self._plan.doors
-        assert doors is not None
-        listeners = doors.callers.fileno(), doors.owner.fileno()
-        brief = HttpBrief(
-            plan.config, plan.folder.code, *listeners, plan.config.worker_socket if doors.workers else None
+        plan, listeners = self._plan, self._plan.listeners
+        assert listeners is not None
+        descriptors = listeners.callers.fileno(), listeners.owner.fileno()
+        spec = HttpSpec(
+            plan.config, plan.folder.code, *descriptors, plan.config.worker_socket if listeners.workers else None
         )
-        return Child([Command(self._words(sys.executable, "http_process"), brief, os.environ, listeners)])
+        return Child([Command(self._words(sys.executable, "http_process"), spec, os.environ, descriptors)])
 
     def gateway(self, post: Post, name: str) -> Child:
         plan = self._plan
-        assert plan.doors is not None and plan.doors.workers is not None
-        brief = GatewayBrief(plan.config, plan.folder.code, name, plan.seat.name, plan.doors.workers.fileno())
-        return Child([Command(self._words(sys.executable, "gateway_process"), brief, os.environ, [brief.listener])])
+        assert plan.listeners is not None and plan.listeners.workers is not None
+        spec = GatewaySpec(plan.config, plan.folder.code, name, plan.seat.name, plan.listeners.workers.fileno())
+        return Child([Command(self._words(sys.executable, "gateway_process"), spec, os.environ, [spec.listener])])
 
     def worker(self, post: Post, name: str, sources: dict[str, str], profile: str | None) -> Child:
         assert post.stage is not None
         plan, (stage_name, stage) = self._plan, list(self._plan.config.stages.items())[post.stage]
         words = self._words(self._pythons.get(stage_name, sys.executable), "worker_process")
         environment = self._environment(stage_name, post.number)
-        brief = WorkerBrief(
+        spec = WorkerSpec(
             config=replace(plan.config, api_keys=(), worker_keys=(), webhook_secret=None, notice_webhook=None),
             code=plan.folder.code,
             stage=post.stage,
@@ -66,11 +66,11 @@ class Briefing:
             dialling=plan.dialling,
         )
         if plan.launch is not None:
-            return Child([Command(words, replace(brief, ranks=plan.launch.ranks), environment | plan.launch.variables)])
+            return Child([Command(words, replace(spec, ranks=plan.launch.ranks), environment | plan.launch.variables)])
         return (
-            _with_ranks(words, brief, environment, stage.ranks)
+            _with_ranks(words, spec, environment, stage.ranks)
             if stage.ranks > 1
-            else Child([Command(words, brief, environment)])
+            else Child([Command(words, spec, environment)])
         )
 
     def _words(self, python: str, module: str) -> list[str]:
@@ -88,12 +88,12 @@ class Briefing:
         return environment
 
 
-def _with_ranks(words: list[str], brief: WorkerBrief, environment: Mapping[str, str], size: int) -> Child:
+def _with_ranks(words: list[str], spec: WorkerSpec, environment: Mapping[str, str], size: int) -> Child:
     with contextlib.ExitStack() as stack:
         pairs = [[stack.enter_context(end).fileno() for end in socket.socketpair()] for _ in range(1, size)]
         commands = []
         for rank, peers in enumerate([tuple(pair[0] for pair in pairs), *((pair[1],) for pair in pairs)]):
-            own = replace(brief, ranks=Ranks(rank, size, peers), scratch=f"{brief.scratch}/{rank}")
+            own = replace(spec, ranks=Ranks(rank, size, peers), scratch=f"{spec.scratch}/{rank}")
             variables = launchers.rank_variables(rank, rank, size, size, "127.0.0.1")
             commands.append(Command(words, own, {**environment, **variables}, peers))
         return Child(commands)

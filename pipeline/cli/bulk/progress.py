@@ -34,7 +34,7 @@ class _LogBar(tqdm):  # type: ignore[type-arg]
         self.disable = True
 
 
-class Tally:
+class Progress:
     def __init__(self) -> None:
         self.rows = 0
         self.failed = 0

@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterator, Sequence
 from operator import itemgetter
 from typing import Any
 
-from pipeline.cli.batch.layout import DELIMITERS, find_layout
-from pipeline.cli.batch.records import NO_DELIMITER, Record, records
-from pipeline.cli.batch.rows import BadFile, Choices, Row, listed, positions_of, suggestion
-from pipeline.cli.batch.text import Text, printable
+from pipeline.cli.bulk.layout import DELIMITERS, find_layout
+from pipeline.cli.bulk.raw_rows import NO_DELIMITER, RawRow, raw_rows
+from pipeline.cli.bulk.rows import BadFile, Choices, Row, listed, positions_of, suggestion
+from pipeline.cli.bulk.text import Text, printable
 
 
 class Table:
@@ -27,39 +27,39 @@ class Table:
 
     def rows(self) -> Iterator[Row]:
         layout = self._layout
-        for record in self._records():
-            cells = record.cells
-            if record.line < layout.first_line or not "".join(cells).strip():
+        for raw in self._raw_rows():
+            cells = raw.cells
+            if raw.line < layout.first_line or not "".join(cells).strip():
                 continue
             if layout.header and layout.width > 1 and cells == layout.header.cells:
                 continue  # Exports that were joined, or cut into pages, have it again.
             if layout.delimiter == "\t" and self._quotes is None:
-                self._doubt_quotes(record)
-            fault = self._text.fault_in(record.text, record.line)
-            if fault or ((record.is_broken or len(cells) != layout.width) and (fault := self._fit(record))):
+                self._doubt_quotes(raw)
+            fault = self._text.fault_in(raw.text, raw.line)
+            if fault or ((raw.is_broken or len(cells) != layout.width) and (fault := self._fit(raw))):
                 yield fault
             else:
                 keep = {name: cells[at] for name, at in self._keep.items()} if self._keep else None
                 yield Row(self._pick(cells), keep=keep)
 
-    def _records(self) -> Iterator[Record]:
+    def _raw_rows(self) -> Iterator[RawRow]:
         layout = self._layout
-        return records(self._text.lines(), layout.delimiter, spaced=layout.spaced, quotes=self._quotes is not False)
+        return raw_rows(self._text.lines(), layout.delimiter, spaced=layout.spaced, quotes=self._quotes is not False)
 
-    def _doubt_quotes(self, record: Record) -> None:
+    def _doubt_quotes(self, raw: RawRow) -> None:
         """Many programs write TSV with no quoting, and two stray quotes would join the rows between them."""
-        lines = record.text.removesuffix("\n").split("\n")
+        lines = raw.text.removesuffix("\n").split("\n")
         if len(lines) > 1 and all(1 < line.count("\t") + 1 == self._layout.width for line in lines):
             raise BadFile(
-                f"lines {record.line} to {record.line + len(lines) - 1} of {self._text.path} could be one row with a "
+                f"lines {raw.line} to {raw.line + len(lines) - 1} of {self._text.path} could be one row with a "
                 "quoted cell, or a row each with quotes in its text; give --quotes or --no-quotes."
             )
 
-    def _fit(self, record: Record) -> Row | None:
+    def _fit(self, raw: RawRow) -> Row | None:
         """Some programs leave out a row's last empty cells, and some add a few."""
-        cells, width = record.cells, self._layout.width
+        cells, width = raw.cells, self._layout.width
         # With tabs, or one column, quotes are often just part of the text.
-        if record.is_broken and self._layout.delimiter not in ("\t", NO_DELIMITER):
+        if raw.is_broken and self._layout.delimiter not in ("\t", NO_DELIMITER):
             problem = "has a quote that does not pair up; in a quoted cell, write each quote twice"
         elif "".join(cells[width:]).strip():
             problem = f"has {len(cells)} cells, but the table has {width}; put quotes round a cell with a delimiter"
@@ -68,7 +68,7 @@ class Table:
         else:
             cells[:] = (cells + [""] * width)[:width]
             return None
-        return Row(record.text.removesuffix("\n"), f"line {record.line} {problem}")
+        return Row(raw.text.removesuffix("\n"), f"line {raw.line} {problem}")
 
     def _picker(self, columns: Sequence[str]) -> tuple[Callable[[list[str]], Any], str]:
         if columns:
@@ -86,9 +86,9 @@ class Table:
     def _all_columns(self) -> dict[str, int]:
         """One with no name goes by its number, unless it is only a spreadsheet's margin."""
         nameless, used = {at for at, name in enumerate(self._names) if not name}, set()
-        for record in self._records() if nameless else ():
-            if record.line >= self._layout.first_line:
-                used |= {at for at in nameless if "".join(record.cells[at : at + 1]).strip()}
+        for raw in self._raw_rows() if nameless else ():
+            if raw.line >= self._layout.first_line:
+                used |= {at for at in nameless if "".join(raw.cells[at : at + 1]).strip()}
         names = [(name or str(at + 1), at) for at, name in enumerate(self._names) if name or at in used]
         if twice := [name for name, count in Counter(name for name, _ in names).items() if count > 1]:
             raise BadFile(

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from pipeline.cli.batch.rows import BadFile, Reader, Row
+from pipeline.cli.bulk.rows import BadFile, Reader, Row
 
 
 class Manifest:

@@ -10,15 +10,15 @@ from typing import Any
 
 import msgspec
 
-from pipeline.cli.batch import lines
-from pipeline.cli.batch.output import About, Output
-from pipeline.cli.batch.rows import Row
-from pipeline.cli.batch.sources import Input
-from pipeline.cli.batch.tally import Tally, while_reading
+from pipeline.cli.bulk import lines
+from pipeline.cli.bulk.output import About, Output
+from pipeline.cli.bulk.progress import Progress, while_reading
+from pipeline.cli.bulk.rows import Row
+from pipeline.cli.bulk.sources import Input
 from pipeline.client.errors import InputError
 from pipeline.client.states import files_in, link_of
 from pipeline.client.submissions import MapOptions
-from pipeline.client.synchronous import Caller
+from pipeline.client.synchronous import BaseClient
 
 _LOOK_EVERY = 0.5
 _NOTHING = object()
@@ -44,22 +44,22 @@ class Work:
         self._rewrites = retries and has_bad_lines
         self._path = output.draft if self._rewrites else output.path
         self._size = 0
-        self.tally = Tally()
+        self.progress = Progress()
         self._take_stock()
 
-    def do(self, connect: Callable[[], Caller], *, shows_progress: bool) -> None:
+    def do(self, connect: Callable[[], BaseClient], *, shows_progress: bool) -> None:
         """`connect` is called only if there is a row to run."""
         with contextlib.ExitStack() as stack:
             caller = stack.enter_context(connect()) if self._to_run else None
             if not self._rewrites:
                 self._output.declare(self._about)
             file = stack.enter_context(self._output.appending(self._path, self._size))
-            self.tally.begin(self.total - self._to_run, self.total, shows=shows_progress and bool(caller))
-            stack.callback(self.tally.end)
+            self.progress.begin(self.total - self._to_run, self.total, shows=shows_progress and bool(caller))
+            stack.callback(self.progress.end)
             for number, line in stack.enter_context(contextlib.closing(self._lines(caller))):
                 file.write(line)
                 file.flush()
-                self.tally.count(number, lines.error_in(line))
+                self.progress.count(number, lines.error_in(line))
         if self._rewrites:
             self._output.adopt_draft()
             self._output.declare(self._about)
@@ -100,7 +100,7 @@ class Work:
 
     def _keep(self, number: int, line: bytes) -> None:
         self._size += len(line)
-        self.tally.count(number, lines.error_in(line))
+        self.progress.count(number, lines.error_in(line))
 
     def _rest(self, done: int = 0) -> Iterator[tuple[int, Row, bytes | None]]:
         """Each row that has no line yet, with the good line that it has in the output that is being rewritten."""
@@ -108,9 +108,9 @@ class Work:
         for number, (row, line) in islice(enumerate(zip(self._input.rows(), earlier, strict=False), 1), done, None):
             yield number, row, line if line and lines.error_in(line) is None else None
 
-    def _lines(self, caller: Caller | None) -> Generator[tuple[int, bytes], None, None]:
+    def _lines(self, caller: BaseClient | None) -> Generator[tuple[int, bytes], None, None]:
         """The input is read twice, once ahead for the pipeline, so that no run of rows has to wait in memory."""
-        done, looked_at = self.tally.rows, 0.0
+        done, looked_at = self.progress.rows, 0.0
         if done == self.total:
             return
         outputs = None
@@ -124,7 +124,7 @@ class Work:
                     self._input.require_unchanged()
                     looked_at = time.monotonic()
                 good = self._line(caller, number, row, output)
-                self.tally.advance()
+                self.progress.advance()
             yield number, good
         self._input.require_unchanged()
 
@@ -133,7 +133,7 @@ class Work:
             return InputError(0, None, "bad_row", row.problem)
         return Path(row.path) if row.path else row.input
 
-    def _line(self, caller: Caller, number: int, row: Row, output: Any) -> bytes:
+    def _line(self, caller: BaseClient, number: int, row: Row, output: Any) -> bytes:
         line = lines.line_of(start := lines.opening(number, row), output)
         if line.find(b"/files/", len(start)) < 0:
             return line

@@ -7,11 +7,11 @@ import zlib
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
-from pipeline.cli.batch.documents import Documents
-from pipeline.cli.batch.manifests import Manifest, row_of_file
-from pipeline.cli.batch.rows import BadFile, Choices, Reader, Row
-from pipeline.cli.batch.tables import Table
-from pipeline.cli.batch.text import PlainLines, Text, printable
+from pipeline.cli.bulk.documents import Documents
+from pipeline.cli.bulk.manifests import Manifest, row_of_file
+from pipeline.cli.bulk.rows import BadFile, Choices, Reader, Row
+from pipeline.cli.bulk.tables import Table
+from pipeline.cli.bulk.text import PlainLines, Text, printable
 
 FORMATS = ("csv", "tsv", "json", "jsonl", "lines")
 

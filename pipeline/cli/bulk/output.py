@@ -14,7 +14,7 @@ from typing import IO
 import msgspec
 from msgspec import Struct
 
-from pipeline.cli.batch import lines
+from pipeline.cli.bulk import lines
 from pipeline.core.errors import PipelineError
 
 _OUR_FILES = ".pipeline-run"

@@ -11,7 +11,7 @@ _PATIENCE = 5.0
 ASK_EVERY = 0.5
 
 
-class Backend:
+class Upstream:
     def __init__(self, config: StageConfig) -> None:
         self.trouble: str | None = None
         """What the last check found."""

@@ -18,7 +18,7 @@ RELOAD_SOCKET = "reload.sock"
 _LONGEST_REQUEST = 65_536
 
 
-class Hatch:
+class ReloadSocket:
     def __init__(
         self, listener: socket.socket, selector: selectors.BaseSelector, ask: Callable[[Request, Replier], None]
     ) -> None:

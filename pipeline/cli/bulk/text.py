@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
-from pipeline.cli.batch.rows import BadFile, Row
+from pipeline.cli.bulk.rows import BadFile, Row
 
 _BLOCK = 1 << 20
 _OTHER_KINDS = {

@@ -1,4 +1,4 @@
-"""The records of a table, each with the line where it starts."""
+"""The rows of a table as they are written, titles and headers too, each with the line where it starts."""
 
 import csv
 from collections import deque
@@ -12,7 +12,7 @@ NO_DELIMITER = "\x1f"
 _LONGEST_CELL = 10_000_000
 
 
-class Record(Struct, gc=False):
+class RawRow(Struct, gc=False):
     line: int
     cells: list[str]
     text: str
@@ -24,7 +24,7 @@ class Record(Struct, gc=False):
         return sum(1 for cell in self.cells if cell.strip())
 
 
-def records(lines: Iterable[str], delimiter: str, *, spaced: bool = False, quotes: bool = True) -> Iterator[Record]:
+def raw_rows(lines: Iterable[str], delimiter: str, *, spaced: bool = False, quotes: bool = True) -> Iterator[RawRow]:
     """A stray quote costs its own line only: the lines that it swallowed are read again."""
     csv.field_size_limit(_LONGEST_CELL)
     source, number, quote = iter(lines), 1, '"' if quotes else None
@@ -39,12 +39,12 @@ def records(lines: Iterable[str], delimiter: str, *, spaced: bool = False, quote
     while True:
         try:
             for cells in csv.reader(feed(), delimiter=delimiter, skipinitialspace=spaced, quotechar=quote, strict=True):
-                yield Record(number, cells, "".join(taken))
+                yield RawRow(number, cells, "".join(taken))
                 number += len(taken)
                 taken.clear()
             return
         except csv.Error:
-            yield Record(number, taken[0].removesuffix("\n").split(delimiter), taken[0], is_broken=True)
+            yield RawRow(number, taken[0].removesuffix("\n").split(delimiter), taken[0], is_broken=True)
             number += 1
             again.extendleft(reversed(taken[1:]))
             taken.clear()

@@ -17,7 +17,7 @@ from pipeline.remote.protocol import handshake
 from pipeline.remote.protocol.frames import LARGEST_FRAME, ProtocolError
 
 
-class Line:
+class WebSocket:
     """Its methods raise OSError when the other end is gone, and ProtocolError."""
 
     def __init__(self, peer: socket.socket) -> None:
