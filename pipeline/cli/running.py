@@ -66,12 +66,8 @@ def rehearse(folder: Folder, config: Config, task: Literal["check", "tune", "pro
     """Loads one worker of each stage and runs the example through them, leaving the folder's state alone."""
     with tempfile.TemporaryDirectory(prefix="pipeline-") as state, seats.hold_state(Path(state)) as seat:
         config = replace(config, state=state, index="sqlite", log_format="text")
-        crew = Crew(
-            Plan(
-                folder, with_workers(config, lambda _, workers: workers or 1), seat, BOOTSTRAP, task=task, stays=False
-            ),
-            None,
-        )
+        config = with_workers(config, lambda _, workers: workers or 1)
+        crew = Crew(Plan(folder, config, seat, BOOTSTRAP, task=task, stays=False), None)
         crew.workers = [post for post in crew.workers if post.number == 0]  # With its share of the devices and cores.
         supervise(crew, log_for(crew), lambda: None)
     if not all(post.first_ready for post in crew.posts):

@@ -26,8 +26,5 @@ def pass_on(gateway: str | None, descriptor: int, request: bytes) -> bytes:
 
 
 def _reply(status: int, text: bytes) -> bytes:
-    return b"HTTP/1.1 %d \r\ncontent-type: text/plain\r\ncontent-length: %d\r\nconnection: close\r\n\r\n%b" % (
-        status,
-        len(text),
-        text,
-    )
+    head = f"HTTP/1.1 {status} \r\ncontent-type: text/plain\r\ncontent-length: {len(text)}\r\n"
+    return f"{head}connection: close\r\n\r\n".encode() + text

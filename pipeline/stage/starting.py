@@ -120,9 +120,8 @@ class Starter:
 
     def _require_life(self, fatal_size: int | None) -> None:
         if fatal_size:
-            self._link.pulse.begin_call(
-                fatal_size
-            )  # It counts as a crash in that call: the next worker stays below it.
+            # It counts as a crash in that call: the next worker stays below it.
+            self._link.pulse.begin_call(fatal_size)
             raise SystemExit(f"{self._name}.py can no longer run the example after a call with {fatal_size} inputs")
 
     @property

@@ -1,26 +1,23 @@
 """The worker loop: claim a batch, run it, and commit it together with the next claim."""
 
-import contextlib
 import os
 import socket
 import time
 
 from pipeline.core import authoring
-from pipeline.core.link import Dismissed, Learnt, Link, Notice, Order, Pulse, WorkerSpec
+from pipeline.core.link import Link, Notice, Order, Pulse, WorkerSpec
 from pipeline.core.records import Batch, Idle, Report, Worker
 from pipeline.core.states import Loss
 from pipeline.core.text import encodable
 from pipeline.index.contract import DiskFull, LeaseLost, Queue, Unavailable
+from pipeline.stage.chores import BEAT_EVERY, Chores
 from pipeline.stage.isolating import Verdict
 from pipeline.stage.lease import Lease
 from pipeline.stage.outlet import Outlet
 from pipeline.stage.shelf import Shelf
 from pipeline.stage.starting import Starter
-from pipeline.stage.threads import Threads
 from pipeline.stage.upstream import ASK_EVERY, Upstream
 
-_BEAT_EVERY = 1.0  # Also the slow poll behind the doorbell.
-_SAVE_EVERY = 10.0
 _LONGEST_NOTICE = 2000
 
 
@@ -39,10 +36,8 @@ class WorkerLoop:
         self._runner, self._chooser = started.runner, started.runner.batchers
         self._cold: float | None = started.load_seconds
         self._outlet: Outlet | None = None
-        self._threads, self._thread_limit = Threads(), 0.0
-        self._beat_at = self._save_at = 0.0
-        self._saved: str | None = None
-        self._take_office()
+        self._chores = Chores(queue, self._lease, self._chooser, link)
+        self._become_ready()
 
     def run(self) -> Loss | None:
         """Serves until told to stop, or returns why it cannot go on."""
@@ -52,16 +47,16 @@ class WorkerLoop:
             if isinstance(turn, Batch):
                 turn = self._work(turn)
             elif self._pulse.order == Order.STOP:
-                self._save()
+                self._chores.save_profile()
                 self._started.close()
                 return None
             else:
                 turn = self._await_work(turn)
-            if time.monotonic() >= self._beat_at:
-                self._do_chores()
+            if time.monotonic() >= self._chores.due_at:
+                self._chores.do()
         return turn
 
-    def _take_office(self) -> None:
+    def _become_ready(self) -> None:
         """In a reload it stands by, until the new code has loaded in every stage."""
         cells, started = self._pulse.cells, self._started
         if stands_by := cells[Pulse.STANDBY]:
@@ -71,7 +66,7 @@ class WorkerLoop:
             self._pulse.beat()
             time.sleep(0.01)
         self._lease.amend(state="ready", load_seconds=round(started.load_seconds, 3), functions=started.functions)
-        self._do_chores()
+        self._chores.do()
         cells[Pulse.SERVING] = 1
         if not stands_by:
             self._link.send(started.ready)
@@ -81,7 +76,7 @@ class WorkerLoop:
         try:
             if not lease.is_sound or self._upstream.trouble:
                 return self._rejoin()
-            if idle.wait != 0 and (batch := self._queue.wait(lease.worker, min(idle.wait or _BEAT_EVERY, _BEAT_EVERY))):
+            if idle.wait != 0 and (batch := self._queue.wait(lease.worker, min(idle.wait or BEAT_EVERY, BEAT_EVERY))):
                 return batch
             return idle if self._pulse.order == Order.STOP else self._queue.claim(lease.worker, self._chooser)
         except DiskFull:
@@ -128,31 +123,10 @@ class WorkerLoop:
                 outcomes = self._outlet.finish(verdict.outcomes) if self._outlet else verdict.outcomes
                 too_many = None if verdict.loss else verdict.too_many
                 report = Report(outcomes, verdict.seconds, self._cold, self._shelf.assigned, too_many)
-                return self._queue.finish(
-                    lease.worker, batch, report, None if pauses or not lease.is_sound else self._chooser
-                )
+                then = None if pauses or not lease.is_sound else self._chooser
+                return self._queue.finish(lease.worker, batch, report, then)
             except (DiskFull, Unavailable) as error:
                 lease.note_failure(error)  # The fence makes it safe to finish twice.
             except LeaseLost as error:
                 lease.note_failure(error)
                 return Idle(0.0)
-
-    def _do_chores(self) -> None:
-        now, batcher, lease = time.monotonic(), self._chooser.usual, self._lease
-        self._pulse.beat()
-        self._beat_at = now + 0.9 * _BEAT_EVERY
-        lease.amend(batch_size=batcher.batch_size, max_wait=batcher.max_wait)
-        with contextlib.suppress(DiskFull, LeaseLost, Unavailable):  # The next claim or finish meets it too.
-            if lease.is_sound and self._queue.heartbeat(lease.worker):
-                self._link.send(Dismissed())
-        if (limit := self._pulse.cells[Pulse.THREADS]) != self._thread_limit:
-            self._thread_limit = limit
-            self._threads.limit(int(limit))
-        if now >= self._save_at:
-            self._save_at = now + _SAVE_EVERY
-            self._save()
-
-    def _save(self) -> None:
-        if (profile := self._chooser.profile()) != self._saved:
-            self._saved = profile
-            self._link.send(Learnt(profile))

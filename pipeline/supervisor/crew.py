@@ -82,10 +82,8 @@ class Crew:
                 self._cue(post, post.tenure.child)
 
     def show_readiness(self, *, is_draining: bool) -> None:
-        path, is_ready = (
-            self.plan.ready_file,
-            not is_draining and any(post.is_serving for post in self.workers + self.outgoing),
-        )
+        path = self.plan.ready_file
+        is_ready = not is_draining and any(post.is_serving for post in self.workers + self.outgoing)
         if path is not None and is_ready != self._is_ready:
             with contextlib.suppress(OSError):
                 path.touch() if is_ready else path.unlink(missing_ok=True)

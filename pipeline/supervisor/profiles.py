@@ -23,15 +23,14 @@ _ERRORS = (sqlite3.Error, OSError, RuntimeError, ValueError)
 class Profiles:
     def __init__(self, state: Path, folder: Folder, hardware: str) -> None:
         self._path = state / "profiles.db"
-        self._setting = hashlib.sha256(f"{hardware}{digest_of(read_sources(Path(folder.code)))}".encode()).hexdigest()[
-            :24
-        ]
+        digest = digest_of(read_sources(Path(folder.code)))
+        self._digest = hashlib.sha256(f"{hardware}{digest}".encode()).hexdigest()[:24]
         logging.getLogger("sqlitedict").setLevel(logging.CRITICAL)
 
     def load(self) -> dict[str, str]:
         """Each stage's profile in JSON."""
         with contextlib.suppress(*_ERRORS), self._locked(), self._open("r") as stored:
-            keys = {key.partition(":")[0]: key for key in stored if key.endswith(self._setting)}
+            keys = {key.partition(":")[0]: key for key in stored if key.endswith(self._digest)}
             return {stage: json.dumps(stored[key]) for stage, key in keys.items()}
         return {}
 
@@ -59,9 +58,9 @@ class Profiles:
 
     def _write(self, stage: str, profile: str) -> None:
         with self._open("c") as stored:
-            for outdated in [key for key in stored if key.startswith(f"{stage}:") and not key.endswith(self._setting)]:
+            for outdated in [key for key in stored if key.startswith(f"{stage}:") and not key.endswith(self._digest)]:
                 del stored[outdated]
-            stored[f"{stage}:{self._setting}"] = json.loads(profile)
+            stored[f"{stage}:{self._digest}"] = json.loads(profile)
 
     def _inspect(self) -> None:
         """sqlitedict hangs if its own thread fails, as it does on a damaged file or row: so read it all first."""
