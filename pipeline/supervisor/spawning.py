@@ -15,7 +15,8 @@ from pipeline.supervisor.interpreters import find_interpreter
 from pipeline.supervisor.plan import Plan
 from pipeline.supervisor.post import Post
 
-_NOT_FOR_WORKERS = (*launchers.RANK_VARIABLES, "PIPELINE_WORKER_KEY", "PIPELINE_WORKER_KEYS", "PIPELINE_API_KEYS")
+_SERVER_SECRETS = ("API_KEYS", "WORKER_KEY", "WORKER_KEYS", "WEBHOOK_SECRET", "NOTICE_WEBHOOK")
+_NOT_FOR_WORKERS = (*launchers.RANK_VARIABLES, *(f"PIPELINE_{name}" for name in _SERVER_SECRETS))
 
 
 class Spawner:

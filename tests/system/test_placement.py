@@ -37,6 +37,16 @@ def test_workers_are_spread_over_the_visible_devices_before_they_import(serve):
     assert "names GPU 2, but CUDA_VISIBLE_DEVICES is '2,3'" in refused.stderr and "loading" not in refused.stdout
 
 
+def test_a_worker_has_none_of_the_servers_secrets_in_its_environment(serve):
+    secrets = {
+        "PIPELINE_WORKER_KEYS": "a-long-secret",
+        "PIPELINE_WEBHOOK_SECRET": "whsec_c2VjcmV0",
+        "PIPELINE_NOTICE_WEBHOOK": "http://127.0.0.1:1/secret",
+    }
+    server = serve("import os\ndef predictor(names):\n    return [os.environ.get(name) for name in names]", env=secrets)
+    assert server.predict(list(secrets))["outputs"] == [None] * 3
+
+
 def link_into(packages, *names):
     for name in names:
         distribution = importlib.metadata.distribution(name)
