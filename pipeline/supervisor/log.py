@@ -22,18 +22,18 @@ class Log:
         """A caller's text can be in it, so no line goes without its source."""
         if self._as_json:
             fields = {"time": timestamp(time.time()), "level": "warning" if is_notice else "info", "source": source}
-            lines = [json.dumps(fields | {"message": line}) for line in harmless(text)]
+            lines = [json.dumps(fields | {"message": line}) for line in harmless_lines(text)]
         else:
             opening = f"{time.strftime('%Y-%m-%d %H:%M:%S')} {source:<{self._width}} | "
-            lines = [opening + line for line in harmless("notice: " * is_notice + text)]
+            lines = [opening + line for line in harmless_lines("notice: " * is_notice + text)]
         text, encoding = "".join(f"{line}\n" for line in lines), self._stream.encoding or "utf-8"
         with contextlib.suppress(OSError):  # A log that nobody reads, or a full disk, is no reason to stop serving.
             self._stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
             self._stream.flush()
 
 
-def harmless(text: str) -> list[str]:
-    """Its lines, with no colours and nothing else that can steer a terminal."""
+def harmless_lines(text: str) -> list[str]:
+    """With no colours and nothing else that can steer a terminal."""
     lines = re.sub(r"\x1b\[[0-9;]*[mAK]", "", text).splitlines()
     return [re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", _escape, line) for line in lines]
 

@@ -7,7 +7,7 @@ import click
 from pipeline.core.errors import PipelineError
 from pipeline.core.folder import find_folder
 from pipeline.core.settings.load import state_of
-from pipeline.supervisor.log import harmless
+from pipeline.supervisor.log import harmless_lines
 from pipeline.supervisor.reload_socket import RELOAD_SOCKET, ask_for_reload
 from pipeline.supervisor.reloading import Request
 from pipeline.supervisor.seats import SEATS
@@ -29,8 +29,8 @@ def reload(path: Path, stages: tuple[str, ...]) -> None:
     for socket in [state / RELOAD_SOCKET, *sorted(state.glob(f"{SEATS}/*/{RELOAD_SOCKET}"))]:
         if (reply := ask_for_reload(socket, request)) and reply.text:
             if not reply.is_done:
-                click.echo("".join(f"{line}\n" for line in harmless(reply.output)), err=True, nl=False)
-                raise PipelineError(" ".join(harmless(reply.text)))
+                click.echo("".join(f"{line}\n" for line in harmless_lines(reply.output)), err=True, nl=False)
+                raise PipelineError(" ".join(harmless_lines(reply.text)))
             click.echo(reply.text)
             has_reloaded = True
     if not has_reloaded:

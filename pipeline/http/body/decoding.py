@@ -30,7 +30,7 @@ THE_FIELDS = "a request has only " + ", ".join(f"`{name}`" for name in FIELDS)
 
 # Beside its own errors, which are ValueErrors only in newer versions, msgspec lets out UnicodeDecodeError,
 # TypeError for an unhashable key, and OverflowError.
-_UNDECODABLE = (msgspec.DecodeError, ValueError, TypeError, OverflowError)
+UNDECODABLE = (msgspec.DecodeError, ValueError, TypeError, OverflowError)
 _NULLS = (b"null", b"\xc0")
 _BINARY = b"\xc4\xc5\xc6"
 
@@ -67,7 +67,7 @@ class QuickDecoder:
                 self._skim(body)  # Finds a lying length without allocating for it.
             request = self._request(body)
             names = self._anything(body)
-        except (*_UNDECODABLE, RecursionError):
+        except (*UNDECODABLE, RecursionError):
             return None
         if len(request.inputs) > self._inputs:
             return None
@@ -113,7 +113,7 @@ def _fields(body: Body, msgpack: bool, field_count: int) -> dict[str, Raw]:
         given = _decode(body, msgpack, dict[str, Raw])
     except msgspec.ValidationError as error:
         raise Problem(422, _not_a_request(error)) from None
-    except _UNDECODABLE as error:
+    except UNDECODABLE as error:
         detail = f"The body is not valid msgpack: {reason(error)}." if msgpack else malformed_json(body, error)
         raise Problem(400, detail) from None
     fields = {field_name(name): value for name, value in given.items()}
@@ -157,13 +157,13 @@ def field_name(given: str) -> str:
 def _inputs(encoded: Raw, msgpack: bool) -> list[Raw]:
     try:
         inputs: list[Raw] = _decode(encoded, msgpack, list[Raw])
-    except _UNDECODABLE as error:
+    except UNDECODABLE as error:
         detail = f"`inputs` must be a list, not {_found(error)}; put even a single input in a list."
         raise Problem(422, detail) from None
     for position, raw in enumerate(inputs):
         try:
             check_input(raw, msgpack=msgpack)
-        except _UNDECODABLE as error:
+        except UNDECODABLE as error:
             raise Problem(422, f"inputs[{position}] cannot be decoded: {reason(error)}.") from None
     return inputs
 
@@ -177,7 +177,7 @@ def _files(encoded: Raw, msgpack: bool, uploads: Uploads) -> None:
                 uploads.write(_decode(raw, msgpack, memoryview))
             else:
                 Base64(uploads, name).feed(_decode(raw, msgpack, str).encode(), final=True)
-    except _UNDECODABLE:
+    except UNDECODABLE:
         raise Problem(422, SHAPE) from None
     uploads.end()
 
@@ -187,7 +187,7 @@ def _params(encoded: Raw, msgpack: bool) -> bytes:
         raise Problem(413, f"`params` is over {MAX_PARAMS} bytes; put large values in `inputs`.")
     try:
         params = _decode(encoded, msgpack, dict[str, Any] | None)
-    except _UNDECODABLE:
+    except UNDECODABLE:
         raise Problem(422, f"`params` must be an object with text for keys{_instead(encoded, msgpack)}.") from None
     return (MSGPACK if msgpack else JSON) + bytes(encoded) if params else b""
 
@@ -195,7 +195,7 @@ def _params(encoded: Raw, msgpack: bool) -> bytes:
 def _text(fields: dict[str, Raw], name: str, kind: Any, msgpack: bool) -> str | None:
     try:
         text: str | None = _decode(fields[name], msgpack, kind | None) if name in fields else None
-    except _UNDECODABLE:
+    except UNDECODABLE:
         expected = f"text of 1 to {kind.__metadata__[0].max_length} characters"
         raise Problem(422, f"`{name}` must be {expected}{_instead(fields[name], msgpack)}.") from None
     return text
@@ -207,7 +207,7 @@ def _priority(encoded: Raw, msgpack: bool) -> int | None:
         if isinstance(number, float) and number.is_integer():
             number = int(number)
         return None if number is None else msgspec.convert(number, Priority)
-    except _UNDECODABLE:
+    except UNDECODABLE:
         expected = f"a whole number from -{MAX_PRIORITY} to {MAX_PRIORITY}"
         raise Problem(422, f"`priority` must be {expected}{_instead(encoded, msgpack)}.") from None
 
@@ -215,7 +215,7 @@ def _priority(encoded: Raw, msgpack: bool) -> int | None:
 def _queue_timeout(encoded: Raw, msgpack: bool) -> float | None:
     try:
         seconds: float | None = _decode(encoded, msgpack, QueueTimeout | None)
-    except _UNDECODABLE:
+    except UNDECODABLE:
         expected = f"a number of seconds above 0 and at most {MAX_QUEUE_TIMEOUT} (a year)"
         raise Problem(422, f"`queue_timeout` must be {expected}{_instead(encoded, msgpack)}.") from None
     return seconds

@@ -1,7 +1,6 @@
-"""A body on its way in: decompressed, transcoded, measured against the limits and kept, a piece at a time."""
+"""A body on its way in: transcoded, measured against the limits and kept, a piece at a time."""
 
 import asyncio
-import time
 from pathlib import Path
 
 from pipeline.core.config import Limits
@@ -9,8 +8,7 @@ from pipeline.http.body.base64_files import FileFilter
 from pipeline.http.body.decoding import THE_FIELDS, decode_scanned
 from pipeline.http.body.form import Form
 from pipeline.http.body.formats import OPENING_BYTES, Format, check_opening
-from pipeline.http.body.inflate import PIECE, Inflater
-from pipeline.http.body.messages import too_many_inputs
+from pipeline.http.body.messages import too_large, too_many_inputs
 from pipeline.http.body.scanners import ENVELOPE, JsonScanner, MsgpackScanner
 from pipeline.http.body.store import Store
 from pipeline.http.body.submission import MAX_NESTING, Submission, deepest
@@ -20,17 +18,10 @@ from pipeline.http.problems import Problem
 
 ON_THE_LOOP = 128 * 1024
 MAX_FIELDS = 1000
-_TURN_SECONDS = 0.002
-
-
-def too_large(limits: Limits, measured: str = "") -> Problem:
-    return Problem(
-        413, f"The body{measured} is over {limits.body} bytes; split it into smaller jobs, or raise limits.body."
-    )
 
 
 class Intake:
-    """Call `feed` for each chunk on the wire, then `finish`; and `close` whatever happens."""
+    """Call `take` for each piece, then `finish`; and `close` whatever happens."""
 
     def __init__(self, declared: Format, limits: Limits, scratch: Path, uploads: Uploads) -> None:
         self._uploads = uploads
@@ -38,47 +29,12 @@ class Intake:
         self._filter = FileFilter(uploads)
         self._declared = declared
         self._limits = limits
-        self._inflater = Inflater(declared.compression) if declared.compression else None
         self._transcoder: Transcoder | None = None
         self._scanner = MsgpackScanner() if declared.msgpack else JsonScanner()
         self._store = Store(scratch)
         self._opening: bytes | None = b""  # Held back until there is enough to recognise; None from then on.
-        self._on_the_wire = 0
-        self._inflated = 0
 
-    async def feed(self, chunk: bytes) -> None:
-        self._on_the_wire += len(chunk)
-        if self._on_the_wire > self._limits.body:
-            raise too_large(self._limits)
-        turn_ends = time.monotonic() + _TURN_SECONDS
-        for start in range(0, len(chunk), PIECE):
-            data = chunk[start : start + PIECE]
-            for piece in self._inflater.feed(data) if self._inflater else (data,):
-                self._take(piece)
-                if time.monotonic() > turn_ends:
-                    await asyncio.sleep(0)
-                    turn_ends = time.monotonic() + _TURN_SECONDS
-
-    async def finish(self) -> Submission:
-        if self._inflater:
-            self._inflater.finish()
-        if self._form:
-            return self._form.finish()
-        self._take(b"", final=True)
-        self._filter.finish()
-        self._scanner.finish()
-        body, msgpack, fields = self._store.whole(), self._declared.msgpack, self._scanner.fields
-        if len(body) <= ON_THE_LOOP:
-            return decode_scanned(body, msgpack=msgpack, field_count=fields, uploads=self._uploads)
-        return await asyncio.to_thread(decode_scanned, body, msgpack=msgpack, field_count=fields, uploads=self._uploads)
-
-    def close(self) -> None:
-        self._store.close()
-
-    def _take(self, piece: bytes, *, final: bool = False) -> None:
-        self._inflated += len(piece)
-        if self._inflated > self._limits.body:
-            raise too_large(self._limits, ", decompressed,")
+    def take(self, piece: bytes, *, final: bool = False) -> None:
         if self._form:
             self._form.feed(piece)
             return
@@ -97,6 +53,20 @@ class Intake:
         self._scanner.feed(piece)
         self._check_shape()
         self._store.write(piece)
+
+    async def finish(self) -> Submission:
+        if self._form:
+            return self._form.finish()
+        self.take(b"", final=True)
+        self._filter.finish()
+        self._scanner.finish()
+        body, msgpack, fields = self._store.whole(), self._declared.msgpack, self._scanner.fields
+        if len(body) <= ON_THE_LOOP:
+            return decode_scanned(body, msgpack=msgpack, field_count=fields, uploads=self._uploads)
+        return await asyncio.to_thread(decode_scanned, body, msgpack=msgpack, field_count=fields, uploads=self._uploads)
+
+    def close(self) -> None:
+        self._store.close()
 
     def _check_shape(self) -> None:
         scanner, limits = self._scanner, self._limits

@@ -3,6 +3,7 @@
 import re
 from mmap import mmap
 
+from pipeline.core.config import Limits
 from pipeline.http.problems import Problem
 
 Body = bytes | mmap
@@ -26,6 +27,12 @@ def quote(text: str, most: int = 40) -> str:
     """A caller's text, cut short and with its control characters escaped."""
     shown = "".join(char if char.isprintable() else repr(char)[1:-1] for char in text[:most])
     return f"`{shown}...`" if len(text) > most else f"`{shown}`"
+
+
+def too_large(limits: Limits, measured: str = "") -> Problem:
+    return Problem(
+        413, f"The body{measured} is over {limits.body} bytes; split it into smaller jobs, or raise limits.body."
+    )
 
 
 def too_many_inputs(most: int) -> Problem:

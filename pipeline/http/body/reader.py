@@ -1,6 +1,5 @@
 """Reading the body of a request for a job."""
 
-import asyncio
 from collections.abc import Mapping
 from contextlib import closing
 from pathlib import Path
@@ -10,8 +9,10 @@ from starlette.types import Message, Receive
 from pipeline.core.config import Limits
 from pipeline.http.body.decoding import QuickDecoder
 from pipeline.http.body.formats import Format, declared_format
-from pipeline.http.body.intake import Intake, too_large
+from pipeline.http.body.intake import Intake
+from pipeline.http.body.messages import too_large
 from pipeline.http.body.pace import MIN_RATE, PATIENCE, Pace, resume
+from pipeline.http.body.receiving import receive_pieces
 from pipeline.http.body.scanners import ENVELOPE
 from pipeline.http.body.submission import Submission, deepest
 from pipeline.http.body.uploads import Uploads
@@ -76,11 +77,7 @@ class BodyReader:
         uploads = Uploads(self._files, self._limits.inputs)
         try:
             with closing(Intake(declared, self._limits, self._scratch, uploads)) as intake:
-                await intake.feed(pace.body_of(message))
-                while message.get("more_body"):
-                    await asyncio.sleep(0)  # `receive` does not yield while the caller keeps ahead of us.
-                    message = await pace.wait(receive())
-                    await intake.feed(pace.body_of(message))
+                await receive_pieces(message, receive, pace, declared, self._limits, intake.take)
                 return await intake.finish()
         except BaseException:
             uploads.discard()

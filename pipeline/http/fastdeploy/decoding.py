@@ -9,6 +9,7 @@ from msgspec import Raw
 
 from pipeline.http.body.base64_files import SHAPE, FileFilter
 from pipeline.http.body.checking import check_input
+from pipeline.http.body.decoding import UNDECODABLE
 from pipeline.http.body.inflate import PIECE
 from pipeline.http.body.messages import malformed_json, quote, reason
 from pipeline.http.body.submission import Submission, Url
@@ -17,7 +18,7 @@ from pipeline.http.fastdeploy.receiving import Whole
 from pipeline.http.fastdeploy.wire import WEBHOOK_MARK
 from pipeline.http.problems import Problem
 
-_UNDECODABLE = (msgspec.DecodeError, ValueError, TypeError, OverflowError, RecursionError)
+_UNDECODABLE = (*UNDECODABLE, RecursionError)
 _NOT_A_LIST = 'The inputs have to be a list, such as ["a", "b"] or {"data": ["a", "b"]}, even if there is only one.'
 _NOT_FILES = 'As an object, `data` must map the names of files to base64, as in {"data": {"a.png": "iVBORw0K..."}}.'
 _NO_ID = 'Send {"unique_id": "..."}, with the text that /async gave.'

@@ -1,6 +1,5 @@
 """Receiving a body that may be a bare list, under the same limits as any other."""
 
-import asyncio
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -12,10 +11,10 @@ from starlette.requests import Request
 from pipeline.core.config import Limits
 from pipeline.http.body.form import Form
 from pipeline.http.body.formats import OPENING_BYTES, Format, declared_format
-from pipeline.http.body.inflate import PIECE, Inflater
-from pipeline.http.body.intake import MAX_FIELDS, too_large
-from pipeline.http.body.messages import Body, too_many_inputs
+from pipeline.http.body.intake import MAX_FIELDS
+from pipeline.http.body.messages import Body, too_large, too_many_inputs
 from pipeline.http.body.pace import MIN_RATE, PATIENCE, Pace
+from pipeline.http.body.receiving import receive_pieces
 from pipeline.http.body.scanners import ENVELOPE, MAPS, JsonScanner, MsgpackScanner
 from pipeline.http.body.store import Store
 from pipeline.http.body.submission import deepest
@@ -54,22 +53,8 @@ async def receive_body(request: Request, declared: Format, limits: Limits, take:
     """Gives `take` the body, decompressed, in small pieces."""
     if int(request.headers.get("content-length", 0)) > limits.body:
         raise too_large(limits)
-    pace, inflater = Pace(PATIENCE, MIN_RATE), Inflater(declared.compression) if declared.compression else None
-    sent, inflated, has_more = 0, 0, True
-    while has_more:
-        message = await pace.wait(request.receive())
-        chunk, has_more = pace.body_of(message), message.get("more_body", False)
-        if (sent := sent + len(chunk)) > limits.body:
-            raise too_large(limits)
-        for data in (chunk[at : at + PIECE] for at in range(0, len(chunk), PIECE)):
-            for piece in inflater.feed(data) if inflater else [data]:
-                if (inflated := inflated + len(piece)) > limits.body:
-                    raise too_large(limits, ", decompressed,")
-                take(piece)
-                if max(sent, inflated) > PIECE:
-                    await asyncio.sleep(0)
-    if inflater:
-        inflater.finish()
+    pace = Pace(PATIENCE, MIN_RATE)
+    await receive_pieces(await pace.wait(request.receive()), request.receive, pace, declared, limits, take)
 
 
 class AnyNamesForm(Form):
