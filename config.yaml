@@ -28,7 +28,7 @@
 #   body: 100MB         # of one request, before and after decompression
 #   inputs: 10000       # in one job
 #   queued: 100000      # unfinished inputs of all jobs; past it, new jobs get 429
-#   nesting: 100        # depth of lists and objects in a request
+#   nesting: 100        # depth of lists and objects in one input
 #   parts: 200000       # that Many can make of one input, at all depths
 
 # stages:

@@ -157,4 +157,4 @@ def test_links_lead_to_headings():
     ]
     assert len(links) > 10
     broken = {f"{path.name}#{anchor}" for path, anchor in links if anchor not in anchors(path)}
-    assert broken <= {"performance.md#several-machines"}
+    assert not broken

@@ -50,7 +50,7 @@ def names():
             yield call(name, thing) if inspect.isfunction(thing) else f"python {name}"
             kinds = [kind for kind in getattr(thing, "__mro__", ()) if kind.__module__.startswith("pipeline")]
             for member, value in {key: value for kind in kinds[::-1] for key, value in vars(kind).items()}.items():
-                if member == "__init__" or not member.startswith("_"):
+                if not member.startswith("_") or (member == "__init__" and not name.endswith("Job")):
                     yield call(f"{name}.{member}", value) if inspect.isfunction(value) else f"python {name}.{member}"
 
 
@@ -128,10 +128,16 @@ def stored():
     yield f"stored Example({', '.join(Example.__struct_fields__)})"
 
 
+def protocol():
+    """A class's name is not on the wire, but its tag is."""
+    for kind in structs(messages.KINDS):
+        tag = kind.__struct_config__.tag
+        yield f"protocol {handshake.VERSION} {'-' if tag is None else tag} ({', '.join(kind.__struct_fields__)})"
+
+
 def surface():
     parts = names(), commands(), asyncio.run(routes()), replies(), settings(), series(), stored()
-    wire = shapes(f"protocol {handshake.VERSION}", *messages.KINDS)
-    return sorted({line for part in (*parts, wire) for line in part})
+    return sorted({line for part in (*parts, protocol()) for line in part})
 
 
 def test_the_surface_is_as_listed():

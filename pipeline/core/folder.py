@@ -41,6 +41,12 @@ def name_of(code: Path) -> str:
     return encodable(code.parent.name if code.name == CODE_FOLDER else code.name)
 
 
+def requirements_of(code: Path) -> list[Path]:
+    """The requirements.txt at the top of the folder and the one beside the predictors, where there are such."""
+    places = [code.parent, code] if code.name == CODE_FOLDER else [code]
+    return [path for place in places if (path := place / "requirements.txt").is_file()]
+
+
 def _find(root: Path) -> Folder:
     if not root.exists():
         raise SetupError(f"There is no folder {root}; check the path, or make a pipeline there with `pipeline init`.")

@@ -8,7 +8,7 @@ from typing import Literal
 from msgspec import Struct, field
 
 from pipeline.core.records import Worker
-from pipeline.core.states import State
+from pipeline.core.states import Cause, State
 
 SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0, 300.0, 3600.0)
 SIZES = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024)
@@ -62,6 +62,9 @@ class StageTally(Struct, array_like=True, gc=False):
         self.up_seconds += seconds
         self.recent_up = self.recent_up * fade + seconds
         self.recent_busy *= fade
+
+    def restarts_by_reason(self) -> dict[str, int]:
+        return {cause.value: self.restarts.get(cause, 0) for cause in Cause if cause is not Cause.SERVER_DIED}
 
     def add_batch(self, waits: Sequence[float], seconds: float) -> None:
         self.queue_wait.add(SECONDS, waits)

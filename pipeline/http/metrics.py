@@ -12,7 +12,6 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from pipeline.core.jobs import ENDINGS
-from pipeline.core.states import Cause
 from pipeline.core.tally import SECONDS, SIZES, Histogram, Snapshot
 from pipeline.http.service import Service
 from pipeline.index.contract import Jobs
@@ -64,9 +63,8 @@ class _SnapshotCollector(Collector):
                 records.add_metric([tally.name, outcome], tally.records[state])
             busy.add_metric([tally.name], tally.batch_seconds.sum)
             up.add_metric([tally.name], tally.up_seconds)
-            for cause in Cause:
-                if cause is not Cause.SERVER_DIED:
-                    restarts.add_metric([tally.name, cause.value], tally.restarts.get(cause, 0))
+            for reason, count in tally.restarts_by_reason().items():
+                restarts.add_metric([tally.name, reason], count)
         return [records, busy, up, restarts]
 
     def _gauges(self) -> list[Metric]:

@@ -6,6 +6,7 @@ import os
 from starlette.requests import Request
 from starlette.responses import FileResponse, Response
 from starlette.routing import Route
+from starlette.types import Message, Receive, Scope, Send
 
 from pipeline.core.files import content_type
 from pipeline.core.states import Failure
@@ -19,6 +20,22 @@ LARGEST_INDEX = 2**31
 # A predictor may hand back what a caller sent, so no file may run as a page of this origin.
 _NO_PAGE = {"Content-Security-Policy": "sandbox; default-src 'none'", "X-Content-Type-Options": "nosniff"}
 _SHOWN = ("image/", "audio/", "video/", "text/plain")
+
+
+class _Download(FileResponse):
+    """Starlette refuses a bad `Range` in plain text."""
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def send_unless_refused(message: Message) -> None:
+            if message.get("status") == 400:
+                raise Problem(400, "The Range header is malformed; write it as in `Range: bytes=0-1023`.")
+            if message.get("status") == 416:
+                size = self.headers["content-length"]
+                detail = f"The Range lies outside the file, which has {size} bytes."
+                raise Problem(416, detail, {"Content-Range": f"bytes */{size}"})
+            await send(message)
+
+        await super().__call__(scope, receive, send_unless_refused)
 
 
 class OutputRoutes:
@@ -75,4 +92,4 @@ class OutputRoutes:
             raise gone from None
         how = "inline" if kind.startswith(_SHOWN) and "xml" not in kind else "attachment"
         headers = _NO_PAGE | {"Content-Type": kind}
-        return FileResponse(path, 200, headers, filename=file.name, stat_result=status, content_disposition_type=how)
+        return _Download(path, 200, headers, filename=file.name, stat_result=status, content_disposition_type=how)

@@ -14,6 +14,9 @@ from pipeline.index.contract import Conflict, DiskFull, Unavailable
 
 MEDIA_TYPE = "application/problem+json"
 
+_RENAMED = {413: "Content Too Large", 416: "Range Not Satisfiable", 422: "Unprocessable Content"}
+"""RFC 9110's names, which Python has only from 3.13."""
+
 
 class ProblemDocument(msgspec.Struct, frozen=True):
     """A refusal. `detail` names the cause, and the setting where there is one."""
@@ -32,8 +35,8 @@ class Problem(Exception):
         self.headers = headers
 
     def response(self) -> Response:
-        detail = encodable(self.detail)
-        document = ProblemDocument("about:blank", HTTPStatus(self.status).phrase, self.status, detail)
+        title = _RENAMED.get(self.status) or HTTPStatus(self.status).phrase
+        document = ProblemDocument("about:blank", title, self.status, encodable(self.detail))
         return Response(msgspec.json.encode(document), self.status, self.headers, MEDIA_TYPE)
 
 

@@ -110,7 +110,7 @@ def _stage_reply(stage: StageNow) -> StageReply:
         load_seconds=loaded.load_seconds if loaded else None,
         utilisation=round(stage.tally.utilisation, 3),
         totals={outcome: stage.tally.records[state] for state, outcome in ENDINGS.items()},
-        restarts=stage.tally.restarts,
+        restarts=stage.tally.restarts_by_reason(),
     )
 
 

@@ -41,6 +41,8 @@ class Submitting:
         await send_job(send, job, self._prefix, status, media_type, [(b"location", self._location + job.id.encode())])
 
     async def predict(self, scope: Scope, headers: Headers, receive: Receive, send: Send) -> None:
+        if scope["query_string"] and parameters.query(scope["query_string"], ["wait"]):
+            raise Problem(400, "/predict waits until the job ends; to wait for less, use POST /jobs?wait=SECONDS.")
         waiter, media_type = await self._submit(headers, receive, None)
         await self.conclude(waiter, media_type, send, keyed=b"idempotency-key" in headers)
 

@@ -13,6 +13,7 @@ from types import ModuleType
 from typing import Any
 
 from pipeline.core.errors import SetupError
+from pipeline.core.folder import requirements_of
 from pipeline.stage.faults import describe, own_traceback
 
 _NAMED = "predictor_"
@@ -113,7 +114,7 @@ def _import(code: Path, name: str) -> ModuleType:
     except BaseException as error:
         print(own_traceback(error), file=sys.stderr)
         reason = f"{name}.py failed to load: {describe(error)}"
-        if isinstance(error, ImportError) and (code / "requirements.txt").exists():
-            reason += f". Install what it needs with `pip install -r {code / 'requirements.txt'}`."
+        if isinstance(error, ImportError) and (lists := requirements_of(code)):
+            reason += f". Install what it needs with `pip install {' '.join(f'-r {path}' for path in lists)}`."
         raise SetupError(reason) from None
     return module

@@ -90,6 +90,11 @@ def test_a_query_that_makes_no_sense_is_refused(server, query):
     assert re.search("wait|parameters", refusal(send(server, [1], path=f"/jobs?{query}"), 400))
 
 
+def test_predict_refuses_a_wait_that_it_would_not_keep_to(server):
+    assert "/jobs?wait=" in refusal(send(server, [1], path="/predict?wait=1"), 400)
+    assert send(server, [1], path="/predict?cache_buster=1").status_code == 200
+
+
 @pytest.mark.parametrize(("path", "status"), [("/predict", 200), ("/jobs", 202), ("/jobs?wait=50", 200)])
 def test_an_empty_job_succeeds_at_once(server, path, status):
     with held(server):

@@ -48,6 +48,17 @@ def test_check_says_when_it_could_not_call_the_stages(tmp_path):
     assert "example.py" in checked.stdout
 
 
+@pytest.mark.parametrize("place", [".", "predictors"])
+def test_a_failed_import_points_to_the_requirements(tmp_path, place):
+    write_folder(tmp_path / "predictors", "import not_installed")
+    (requirements := tmp_path / place / "requirements.txt").write_text("not-installed\n")
+
+    checked = run_command("check", tmp_path)
+
+    assert checked.returncode == 1
+    assert f"pip install -r {requirements}`" in checked.stdout + checked.stderr
+
+
 def test_a_port_that_is_taken_is_one_line_before_any_model_loads(tmp_path):
     write_folder(tmp_path, TELLS_OF_LOADING)
     with socket.create_server(("127.0.0.1", 0)) as taken:

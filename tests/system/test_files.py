@@ -167,6 +167,10 @@ def test_a_returned_file_is_served_with_its_type_and_ranges_and_goes_with_its_jo
     assert (whole.content, whole.headers["content-type"]) == (CONTENT, "audio/x-wav")
     part = server.http.get(file["url"], headers={"Range": "bytes=10-19"})
     assert (part.status_code, part.content) == (206, CONTENT[10:20])
+    beyond = server.http.get(file["url"], headers={"Range": f"bytes={len(CONTENT)}-"})
+    assert f"{len(CONTENT)} bytes" in refusal(beyond, 416)
+    assert beyond.headers["content-range"] == f"bytes */{len(CONTENT)}"
+    assert "Range" in refusal(server.http.get(file["url"], headers={"Range": "bytes=9-1"}), 400)
     refusal(server.http.get(file["url"].replace(job["id"], server.submit([]))), 404)
     server.http.delete(f"/jobs/{job['id']}")
     refusal(server.http.get(file["url"]), 404)
