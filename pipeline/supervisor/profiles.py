@@ -29,7 +29,9 @@ class Profiles:
 
     def load(self) -> dict[str, str]:
         """Each stage's profile in JSON."""
-        with contextlib.suppress(*_ERRORS), self._locked(), self._open("r") as stored:
+        if not self._path.exists():
+            return {}
+        with contextlib.suppress(*_ERRORS), self._locked(), self._open() as stored:
             keys = {key.partition(":")[0]: key for key in stored if key.endswith(self._digest)}
             return {stage: json.dumps(stored[key]) for stage, key in keys.items()}
         return {}
@@ -57,7 +59,7 @@ class Profiles:
             yield
 
     def _write(self, stage: str, profile: str) -> None:
-        with self._open("c") as stored:
+        with self._open() as stored:
             for outdated in [key for key in stored if key.startswith(f"{stage}:") and not key.endswith(self._digest)]:
                 del stored[outdated]
             stored[f"{stage}:{self._digest}"] = json.loads(profile)
@@ -71,13 +73,14 @@ class Profiles:
             raise sqlite3.DatabaseError
 
     @contextlib.contextmanager
-    def _open(self, flag: str) -> Iterator[SqliteDict]:
-        if flag == "r" or self._path.exists():
+    def _open(self) -> Iterator[SqliteDict]:
+        """Never read-only: in that mode sqlitedict leaves a connection open."""
+        if self._path.exists():
             self._inspect()
         else:
             self._path.touch(0o600)  # What keeps it from being made is raised here, and not on sqlitedict's thread.
         # Each statement commits itself, because an explicit commit that fails hangs its caller too.
-        stored = SqliteDict(str(self._path), "profiles", flag, autocommit=True, encode=json.dumps, decode=json.loads)
+        stored = SqliteDict(str(self._path), "profiles", autocommit=True, encode=json.dumps, decode=json.loads)
         try:
             yield stored
         finally:

@@ -32,7 +32,7 @@ def visit(launch, program):
         def visit(url, **options):
             page = stack.enter_context(launch(program("chromium")).new_context(**options)).new_page()
             page.set_default_timeout(1000 * PATIENCE)
-            page.on("pageerror", faults.append)
+            page.on("pageerror", lambda error: faults.append(error))
             page.on("console", lambda line: "Content Security Policy" in line.text and faults.append(line.text))
             page.goto(url, wait_until="commit")
             return page

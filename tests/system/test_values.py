@@ -1,5 +1,7 @@
 """A value reaches the next stage as it left, and a caller in a portable form."""
 
+import bisect
+
 import msgspec
 import pytest
 
@@ -142,8 +144,6 @@ def test_msgpack_keeps_bytes(server):
         ("'\\ud800'", "surrogates"),
         ("10**5000", "int"),
         ("cycle()", "RecursionError"),
-        ("nested(950)", "RecursionError"),
-        ("[10**40, nested(950)]", "RecursionError"),
     ],
 )
 def test_an_output_with_no_json_form_fails_its_own_input(server, code, words):
@@ -151,3 +151,21 @@ def test_an_output_with_no_json_form_fails_its_own_input(server, code, words):
     [error] = job["errors"]
     assert (job["outputs"], error["code"]) == ([1, None, 2], "bad_output")
     assert words in error["message"]
+
+
+@pytest.mark.parametrize("first", [1, 10**40])
+def test_a_deep_output_is_delivered_whole_or_else_fails_its_own_input(server, first):
+    """How deep is too deep depends on the version of Python, so the edge is searched for."""
+
+    def is_delivered(depth):
+        reply = server.http.post("/predict", json={"inputs": [["end", "1"], ["end", f"[{first}, nested({depth})]"]]})
+        if reply.status_code == 200:
+            assert f'"outputs":[1,[{first},{"[" * (depth + 1)}{"]" * (depth + 1)}]]' in reply.text
+            return True
+        [error] = reply.json()["errors"]
+        assert (reply.json()["outputs"], error["code"]) == ([1, None], "bad_output")
+        assert "RecursionError" in error["message"]
+        return False
+
+    depths = range(400, 200_000)
+    assert 0 < bisect.bisect(depths, False, key=lambda depth: not is_delivered(depth)) < len(depths)
