@@ -7,10 +7,7 @@ from pathlib import Path
 from pydoc_data.topics import topics
 
 import numpy as np
-import onnxruntime
 import pytest
-from huggingface_hub import hf_hub_download
-from tokenizers import Tokenizer, Truncation
 
 REPOSITORY = Path(__file__).parents[2]
 MODEL = "Xenova/all-MiniLM-L6-v2"
@@ -21,6 +18,10 @@ pytestmark = pytest.mark.timeout(900)  # The first run downloads the model.
 @pytest.fixture(scope="module")
 def expected():
     """Paragraphs of mixed length, each with its vector from the model run on it alone."""
+    onnxruntime = pytest.importorskip("onnxruntime")
+    from huggingface_hub import hf_hub_download
+    from tokenizers import Tokenizer, Truncation
+
     tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json")).compile()
     session = onnxruntime.InferenceSession(hf_hub_download(MODEL, "onnx/model.onnx"))
     paragraphs = sorted({paragraph for topic in topics.values() for paragraph in topic.split("\n\n")})

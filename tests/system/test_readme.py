@@ -39,6 +39,7 @@ def test_the_pipeline_of_your_own_answers_as_shown(serve, tmp_path, program):
 @pytest.mark.timeout(900)  # The first run downloads the model.
 def test_the_first_curl_line_gets_embeddings_from_the_repositorys_pipeline(serve, tmp_path, program):
     program("curl")
+    pytest.importorskip("onnxruntime")
     shutil.copytree(REPOSITORY / "predictors", tmp_path / "predictors")
     server = serve(folder=tmp_path, ready=False).wait_until_ready(800)
 
