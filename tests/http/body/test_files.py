@@ -12,6 +12,7 @@ from pipeline.core.config import Limits
 from pipeline.http.body.reader import BodyReader
 from pipeline.http.problems import Problem
 from tests.drafts import files_in
+from tests.http.body.reading import Caller, cut
 
 CONTENT = random.Random(1).randbytes(301)
 TEXT = base64.b64encode(CONTENT).decode()
@@ -23,13 +24,8 @@ FORM_BODY = (
 
 
 def read(folder, body, step, headers=None):
-    pieces = [body[at : at + step] for at in range(0, len(body), step)]
-
-    async def receive():
-        return {"type": "http.request", "body": pieces.pop(0), "more_body": bool(pieces)}
-
     files = files_in(folder)
-    submission = asyncio.run(BodyReader(Limits(), folder, files).read(headers or {}, receive))
+    submission = asyncio.run(BodyReader(Limits(), folder, files).read(headers or {}, Caller(cut(body, step)).receive))
     found = [
         (given.name, files.path(given.file.key).read_bytes()) for given in submission.inputs if hasattr(given, "file")
     ]
