@@ -165,7 +165,7 @@ def migrate(connection: psycopg.Connection[Any], name: str) -> None:
 
 
 def _version(connection: psycopg.Connection[Any]) -> int:
-    """It reads the catalogs, because this session's caches of them may be from before the wait for the lock."""
+    """It reads the catalogs, because this connection's caches of them may be from before the wait for the lock."""
     [(path,)] = connection.execute("SHOW search_path")
     if (first := path.partition(",")[0]).strip('" ') not in ("", "$user"):
         [(schema,)] = connection.execute("SELECT (parse_ident(%s))[1]", (first,))
