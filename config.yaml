@@ -18,6 +18,9 @@
 # webhook_secret: null  # signs webhooks; base64, with or without whsec_ in front, such as ${WEBHOOK_SECRET}
 # notice_webhook: null  # a URL that receives notices, which are messages for the server's operator
 
+# pipelines: {}         # to serve several, each one's name and folder, such as {embed: ./embed, chat: ./chat}
+# teams: {}             # keys that see only their own jobs, such as {search: {keys: ["${SEARCH_KEY}"], share: 2}}
+
 # state: .pipeline      # the folder in which jobs are stored; keep it on a local disk
 # index: sqlite         # the jobs' database; for several machines, postgresql://user:password@host/database
 # durability: process   # jobs survive the death of any process; with `power`, they also survive a power cut
@@ -37,6 +40,8 @@
 # stages:
 #   default:                # these settings apply to every stage
 #     workers: 1            # how many processes load the model; with 0, run them with `pipeline worker`
+#     max_workers: null     # lets the stage grow to this many while inputs queue up and more workers help
+#     unload_after: null    # ends the stage's workers after this long without work; the next input loads them
 #     batch_size: auto      # the most inputs in one call; auto finds the size by measuring
 #     max_batch_size: 256   # the largest size that auto may choose
 #     max_wait: auto        # how long to wait for a batch to fill; auto waits only when that is worthwhile

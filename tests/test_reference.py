@@ -3,7 +3,6 @@
 `core/test_settings.py` does this for the keys of config.yaml, and `cli/test_server_commands.py` for exit statuses.
 """
 
-import asyncio
 import re
 from pathlib import Path
 
@@ -100,7 +99,7 @@ def test_routes():
     listed = first_column("http.md", "Route")
     for row in table("from-fastdeploy.md", "Route"):
         listed |= {f"{row[0].split()[0].strip('`')} {path}" for path in re.findall(r"/\w+", row[0])}
-    assert set(map(shape, listed)) == {shape(line.removeprefix("route ")) for line in asyncio.run(surface.routes())}
+    assert set(map(shape, listed)) == {shape(line.removeprefix("route ")) for line in surface.routes()}
 
 
 def test_error_codes(replies):

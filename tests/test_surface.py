@@ -3,7 +3,6 @@
 To add to it on purpose: `python -m tests.test_surface`. After a release, no line may go or change.
 """
 
-import asyncio
 import contextlib
 import hashlib
 import inspect
@@ -19,6 +18,7 @@ import pipeline
 from pipeline import client
 from pipeline.cli.main import main
 from pipeline.core import counters, encoded_values
+from pipeline.core.child_protocol.specs import ServedPipeline
 from pipeline.core.config import Config, StageConfig
 from pipeline.core.jobs import Sample
 from pipeline.core.records import Example, Worker
@@ -26,8 +26,11 @@ from pipeline.core.schemas import FunctionSchemas
 from pipeline.core.settings.keys import flatten, schema
 from pipeline.core.stage_discovery import Folder
 from pipeline.core.states import Cause, Code, Failure, Flag, State
-from pipeline.http import app
-from pipeline.http.routes import metrics, openapi
+from pipeline.core.teams import Team
+from pipeline.core.traces import Traced
+from pipeline.http.pipelines import OpenPipeline
+from pipeline.http.route_table import routes_of
+from pipeline.http.routes import metric_families, openapi, server_routes
 from pipeline.index.postgres import schema as postgres
 from pipeline.index.postgres.summary_shares import QueueShare
 from pipeline.index.sql import job_progress
@@ -48,9 +51,9 @@ LATER_FIELDS = {
     "Finish": ["clock", "confirms"],
     "Hello": ["revision"],
     "Loss": ["running"],
-    "PackedBatch": ["is_suspect", "joins", "start_by"],
+    "PackedBatch": ["is_suspect", "joins", "start_by", "traces"],
     "Register": ["schemas"],
-    "StageConfig": ["concurrency", "rate_limit", "validate"],
+    "StageConfig": ["concurrency", "rate_limit", "validate", "max_workers", "unload_after"],
 }
 
 
@@ -80,18 +83,24 @@ def commands(command=main, words="pipeline"):
         yield from commands(command.get_command(click.Context(command), name), f"{words} {name}")
 
 
-async def routes():
-    dispatcher = app.Dispatcher(mock.MagicMock(config=Config()))
-    for task in asyncio.all_tasks() - {asyncio.current_task()}:
-        task.cancel()
-    found = [f"route POST {path}" for path in dispatcher._submissions]
-    public = [route for route in dispatcher._router.routes if not route.path.startswith("/_")]
+def routes():
+    service = mock.MagicMock(config=Config(), start=lambda work: work.close())
+    pipeline = OpenPipeline(service, routes_of(service))
+    found = [f"route POST {path}" for path in pipeline.submissions]
+    public = [
+        route for route in (*pipeline.router.routes, *server_routes.routes(None)) if not route.path.startswith("/_")
+    ]
     return found + [f"route {method} {route.path}" for route in public for method in route.methods - {"HEAD"}]
 
 
 def replies():
     for name, shape in openapi.document(Config())["components"]["schemas"].items():
         yield from (f"field {name}.{field}" for field in shape.get("properties", ()))
+    yield from (
+        f"field {kind.__name__}.{field}"
+        for kind in structs([server_routes.PipelinesReply])
+        for field in kind.__struct_fields__
+    )
     yield from (f"code {code}" for code in Code)
 
 
@@ -102,13 +111,19 @@ def settings():
         for part in path:
             value = value[part]
         yield f"config {'.'.join(path)} = {value!r}"
+    yield "config pipelines.NAME"
+    yield from (f"config teams.NAME.{key}" for key in schema(Folder("", "", ()))["teams"].each)
 
 
 def series():
     with tempfile.TemporaryDirectory() as state, contextlib.closing(Rig(connect, state)) as rig:
-        for family in metrics._SnapshotCollector(rig.index.snapshot()).collect():
+        served = ServedPipeline(msgspec.structs.replace(rig.config, teams={"a": Team("a", 1)}), "", "serving")
+        for family in [*metric_families.families_of(rig.index.snapshot(), served), metric_families.up({"": True})]:
             for sample in family.samples:
-                labels = {name: "*" if name in ("stage", "le") else value for name, value in sample.labels.items()}
+                labels = {
+                    name: "*" if name in ("stage", "le", "team", "pipeline") else value
+                    for name, value in sample.labels.items()
+                }
                 yield f"metric {family.type} {sample.name} {labels}"
 
 
@@ -146,7 +161,7 @@ def stored():
     )
     yield f"stored buckets {counters.SECONDS} {counters.SIZES}"
     yield from shapes(
-        "stored", Summary, Worker, Failure, Sample, FunctionSchemas, QueueShare, Ending, _PendingPage, Placed
+        "stored", Summary, Worker, Failure, Sample, FunctionSchemas, QueueShare, Ending, _PendingPage, Placed, Traced
     )
     yield from (f"stored tag {kind.__name__} = {kind.__struct_config__.tag}" for kind in structs([Placed]) - {PartPage})
     yield from (f"stored phase {name} = {getattr(job_progress, name)}" for name in PHASES)
@@ -166,7 +181,7 @@ def protocol():
 
 
 def surface():
-    parts = names(), commands(), asyncio.run(routes()), replies(), settings(), series(), stored()
+    parts = names(), commands(), routes(), replies(), settings(), series(), stored()
     return sorted({line for part in (*parts, protocol()) for line in part})
 
 

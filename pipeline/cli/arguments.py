@@ -11,6 +11,7 @@ from pipeline.core.stage_discovery import Folder
 PATH = click.Path(path_type=Path)
 
 folder_argument = click.argument("path", metavar="[FOLDER]", default=".", type=PATH)
+pipeline_option = click.option("--pipeline", metavar="NAME", help="Which of the `pipelines` that FOLDER lists.")
 
 
 def parsed_by(parse: Callable[[str], object]) -> Callable[[click.Context, click.Parameter, str | None], object]:

@@ -1,6 +1,6 @@
 """Finds the stage that holds the pipeline back, and suggests remedies."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Literal
 
 from msgspec import Struct
@@ -39,25 +39,34 @@ class Finding(Struct, frozen=True):
     remedies: Sequence[Remedy] = ()
 
 
-def find_bottleneck(stages: Sequence[StageSnapshot], settings: Mapping[str, StageConfig]) -> Finding:
+def find_bottleneck(
+    stages: Sequence[StageSnapshot], settings: Mapping[str, StageConfig], on_demand: Collection[str] = ()
+) -> Finding:
+    """The stages that are `on_demand` need no worker until an input waits for them."""
+
     def config(stage: StageSnapshot) -> StageConfig:
         return settings.get(stage.counters.name, StageConfig())
 
     graph = Graph({stage.counters.name: config(stage) for stage in stages})
+    unloaded = [stage for stage in stages if stage.counters.name in on_demand and not (stage.workers or stage.waiting)]
+    lacking = [stage for stage in stages if not _loaded(stage) and stage not in unloaded]
     # A stage that is loading needs only patience, so one with no worker at all is named first.
-    if lacking := sorted((stage for stage in stages if not _loaded(stage)), key=lambda stage: bool(stage.workers)):
+    if lacking := sorted(lacking, key=lambda stage: bool(stage.workers)):
         return _without_workers(lacking[0], config(lacking[0]))
     queues = {at: finding for at, stage in enumerate(stages) if (finding := _queueing(stage, config(stage), graph))}
     # Of two stages with queues the later is the slower, since it fell behind what the earlier let through. Of two that
     # are side by side, it is the one whose inputs have waited longer, however many they are.
     if last := [at for at in queues if not any(graph.leads_to(at, other) for other in queues)]:
         return queues[max(last, key=lambda at: stages[at].oldest_seconds)]
+    stages = list(filter(_loaded, stages))
     stage = max(stages, key=lambda stage: stage.counters.utilisation, default=None)
     if stage and stage.counters.utilisation >= _NEARLY_FULL:
         summary = f"{stage.counters.name} is the bottleneck: its workers are nearly always busy."
         return Finding("full", stage.counters.name, summary, _remedies(stage, config(stage), graph))
     if any(stage.waiting or stage.running or stage.counters.utilisation > _IDLE for stage in stages):
         return Finding("clear", None, "No bottleneck: no queue is building up.")
+    if names := ", ".join(stage.counters.name for stage in unloaded):
+        return Finding("idle", None, f"There is nothing to do. Unloaded until the next input comes: {names}.")
     return Finding("idle", None, "Every stage is loaded, and has next to nothing to do.")
 
 
@@ -113,7 +122,10 @@ def _remedies(stage: StageSnapshot, config: StageConfig, graph: Graph) -> list[R
         remedies.append(Remedy(f"Its calls cost about as little as the commit after each. Merge it with {others}."))
     if 1 < config.concurrency <= MOST_CONCURRENCY // 2:
         change("If what it waits for can take more, make more calls at once.", "concurrency", 2 * config.concurrency)
-    if config.workers:
+    if config.workers and config.max_workers:
+        if len(stage.workers) >= config.max_workers:
+            change("It has grown as far as it may. Let it grow further.", "max_workers", 2 * config.max_workers)
+    elif config.workers:
         change("With a core or device memory to spare, add a worker.", "workers", config.workers + 1)
     else:
         remedies.append(_start_elsewhere(name, "Start another worker."))

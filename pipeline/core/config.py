@@ -4,7 +4,12 @@ from typing import Literal
 
 from msgspec import Struct, field
 
+from pipeline.core.teams import Team
+
 MOST_CONCURRENCY = 1024
+MOST_WORKERS = 1024
+SEARCH_PATH = r"(?i)(?:^|\s)(?:-c\s*|--)search[_-]path=((?:\\.|\S)*)"
+"""Finds the schema in the `options` of an `index` URL."""
 
 
 class Limits(Struct, frozen=True):
@@ -45,6 +50,13 @@ class StageConfig(Struct, frozen=True):
     env: tuple[tuple[str, str], ...] = ()
     health_url: str | None = None
     health_token: str | None = None
+    max_workers: int | None = None
+    unload_after: float | None = None
+
+    @property
+    def most_workers(self) -> int:
+        """On all machines together. A stage that is left to `pipeline worker` has no limit unless it sets one."""
+        return max(self.workers, self.max_workers or self.workers or MOST_WORKERS)
 
 
 class Config(Struct, frozen=True):
@@ -70,3 +82,12 @@ class Config(Struct, frozen=True):
     limits: Limits = Limits()
     stages: dict[str, StageConfig] = field(default_factory=dict)
     """Every stage by name, in the order in which they run, with `default` already applied."""
+    teams: dict[str, Team] = field(default_factory=dict)
+    pipelines: dict[str, str] = field(default_factory=dict)
+    """Of a server of several: each one's folder, by name."""
+    listed_as: str = ""
+    """Of one of those: its name."""
+
+    @property
+    def has_keys(self) -> bool:
+        return bool(self.api_keys or self.teams)

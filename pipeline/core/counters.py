@@ -3,7 +3,7 @@
 import math
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from operator import add
 from typing import Literal
 
@@ -102,10 +102,35 @@ class StageCounters(Struct, array_like=True, gc=False):
         self.pace = 0.8 * self.pace + 0.2 * pace if self.pace else pace
 
 
+class TeamCounters(Struct, array_like=True, gc=False):
+    inputs: int = 0
+    """Those that were accepted, or reopened by a retry."""
+    jobs: list[int] = field(default_factory=_by_state)
+    busy_seconds: float = 0.0
+    """Each call's time is shared evenly among its records."""
+    past_queued: int = 0
+    """Jobs that were refused, by the setting that refused them."""
+    past_rate_limit: int = 0
+
+    def __add__(self, other: "TeamCounters") -> "TeamCounters":
+        return TeamCounters(
+            self.inputs + other.inputs,
+            list(map(add, self.jobs, other.jobs)),
+            self.busy_seconds + other.busy_seconds,
+            self.past_queued + other.past_queued,
+            self.past_rate_limit + other.past_rate_limit,
+        )
+
+
 class Counters(Struct, array_like=True, gc=False):
     stages: list[StageCounters] = field(default_factory=list)
     jobs: list[int] = field(default_factory=_by_state)
     job_seconds: Histogram = field(default_factory=_seconds)
+    teams: dict[int, TeamCounters] = field(default_factory=dict)
+    """By the team's number. Of the plain keys only the inputs are here, and the rest is what no team has used."""
+
+    def of_team(self, team: int) -> TeamCounters:
+        return self.teams.get(team) or self.teams.setdefault(team, TeamCounters())
 
 
 class JobTimes(Struct, frozen=True):
@@ -137,3 +162,5 @@ class StageSnapshot(Struct, frozen=True):
 class Snapshot(Struct, frozen=True):
     counters: Counters
     stages: Sequence[StageSnapshot]
+    unfinished: Mapping[int, int] = {}
+    """Inputs, by their team's number."""

@@ -8,6 +8,7 @@ from msgspec import Struct
 from pipeline.core.encoded_values import Encoded, Stored
 from pipeline.core.file_references import File
 from pipeline.core.states import Failure, State
+from pipeline.core.teams import Team
 
 Status: TypeAlias = Literal["queued", "running", "succeeded", "timed_out", "failed", "cancelled"]
 
@@ -43,6 +44,8 @@ class Options(Struct, frozen=True, gc=False):
     """The drafts to which its inputs refer."""
     webhook_format: str = ""
     """The dialect whose payload the webhook carries, or empty for our own."""
+    trace: bytes = b""
+    """A `JobTrace` in msgpack, if the job is traced."""
 
 
 class NewJob(Struct, frozen=True, gc=False):
@@ -54,10 +57,14 @@ class NewJob(Struct, frozen=True, gc=False):
     key: str | None = None
     fingerprint: bytes | None = None
     options: Options | None = None
+    team: Team | None = None
+    """None on a server that has no teams."""
 
 
 class QueueFull(Struct, frozen=True):
     retry_after: float
+    quota: str = ""
+    """Which of its team's quotas the job is past, in words. With none, it is `limits.queued`."""
 
 
 class KeyReused(Struct, frozen=True):

@@ -49,6 +49,8 @@ class Batch(Struct, frozen=True, gc=False):
     """Its one record was running when a worker was lost. It can be blamed only if no other call runs beside it."""
     kind: tuple[str, ...] = ()
     """Equal for batches that could have been one, because they agree on their function and on `batch_by`."""
+    traces: Mapping[int, bytes] | None = None
+    """Those of its jobs that are traced."""
 
 
 class Idle(Struct, frozen=True, gc=False):

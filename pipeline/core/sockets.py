@@ -10,6 +10,8 @@ from pathlib import Path
 OWNER_SOCKET = "control.sock"
 """In the state folder: the HTTP routes, for the folder's owner."""
 WORKER_SOCKET = "workers.sock"
+SERVER_FOLDER = "server"
+"""In the state folder of a server of several pipelines. It has that server's own lock and sockets."""
 
 _LONGEST = 100  # The kernel takes 107 bytes on Linux, and 103 on macOS.
 

@@ -26,7 +26,11 @@ class Folder(Struct, frozen=True):
     code: str
     """Absolute. Holds the predictors: `root/predictors`, or `root` itself."""
     stages: tuple[str, ...]
-    """The stems of the predictors' files, in the order in which they run."""
+    """The stems of the predictors' files, in the order in which they run. A folder that lists `pipelines` has none."""
+    top: str = ""
+    """The folder that lists this one, if it is served so."""
+    name: str = ""
+    """Its name there."""
 
 
 def find_folder(path: Path) -> Folder:
@@ -34,6 +38,10 @@ def find_folder(path: Path) -> Folder:
         return _find(Path(os.path.realpath(path)))
     except OSError as error:
         raise SetupError(f"Cannot read {error.filename or path}: {error.strerror}.") from None
+
+
+def has_predictors(root: Path) -> bool:
+    return any(re.fullmatch(_STAGE, file.name) for place in (root, root / CODE_FOLDER) for file in place.glob("*.py"))
 
 
 def name_of(code: Path) -> str:

@@ -69,7 +69,8 @@ class Flag(IntEnum):
     PARAMS = 1
     NAMED = 2
     """Its job names a function."""
-    LASTING = PARAMS | NAMED
+    TRACED = 512
+    LASTING = PARAMS | NAMED | TRACED
     """The others are cleared when it moves on."""
     SPLIT = 4
     GATHERED = 8

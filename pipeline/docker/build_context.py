@@ -26,6 +26,7 @@ def check_settings(folder: Folder) -> tuple[Config, list[str]]:
     file = Path(folder.root, CONFIG_FILE)
     written = file.read_bytes() if file.is_file() else b""
     secrets = [*config.api_keys, *config.worker_keys, config.webhook_secret or ""]
+    secrets += [key for team in config.teams.values() for key in team.keys]
     secrets += re.findall(r"://[^/:]*(:[^/]+@)", config.index)
     if any(secret and secret.encode() in written for secret in secrets):
         notes.append(f"{CONFIG_FILE} has a secret, and goes into the image; write ${{NAME}} in the secret's place.")

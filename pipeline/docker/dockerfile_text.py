@@ -8,6 +8,8 @@ from importlib.resources import files
 from pathlib import Path, PurePosixPath
 from string import Template
 
+from pipeline.core.errors import SetupError
+from pipeline.core.settings.listing import find_pipelines
 from pipeline.core.stage_discovery import Folder
 from pipeline.docker.install_source import PACKAGE, Local, Remote
 
@@ -16,8 +18,12 @@ _NAMES_A_FILE = r"(?m)^\s*(-[rcef]|--(req|con|edi|find)|[./]|[^#\s:]+(/|\.whl|\.
 
 
 def dockerfile_text(folder: Folder, origin: Remote | Local) -> str:
-    root = Path(folder.root)
-    lists = [path for place in sorted({root, Path(folder.code)}) if (path := place / "requirements.txt").is_file()]
+    root, places = Path(folder.root), {Path(folder.root)}
+    for own in find_pipelines(folder):
+        if not Path(own.root).is_relative_to(root):
+            raise SetupError(f"pipelines.{own.name} is {own.root}, which an image of {root} would lack; move it in.")
+        places |= {Path(own.root), Path(own.code)}
+    lists = [path for place in sorted(places) if (path := place / "requirements.txt").is_file()]
     names = [PurePosixPath("/app", path.relative_to(root)) for path in lists]
     before, steps, package = _package_steps(root, origin)
     if any(re.search(_NAMES_A_FILE, _text_of(path)) for path in lists):

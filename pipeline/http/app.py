@@ -1,45 +1,24 @@
 """The ASGI application. It checks each caller, routes the request, and turns errors into problem documents."""
 
 import contextlib
-from functools import partial
 
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
-from starlette.routing import Route, Router
+from starlette.routing import Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from pipeline.http.dashboard import routes as dashboard
-from pipeline.http.dialects.fastdeploy import routes as fastdeploy
 from pipeline.http.errors import as_problem, response_for
+from pipeline.http.pipelines import OpenPipeline, Pipelines
 from pipeline.http.request.headers import Headers, merged, negotiate
-from pipeline.http.routes import events, jobs, metrics, notices, openapi, outputs, status
-from pipeline.http.routes.submit import Submitter
-from pipeline.http.service import Service
+from pipeline.http.route_table import NO_KEY
+from pipeline.http.routes import server_routes
 from pipeline.jobs.refusals import Problem, quoted
 
-_ROUTES = (
-    ("GET", "/jobs", jobs.list_jobs),
-    ("GET DELETE", "/jobs/{id}", jobs.read_or_delete),
-    ("POST", "/jobs/{id}/cancel", jobs.cancel),
-    ("POST", "/jobs/{id}/retry", jobs.retry),
-    ("GET", "/jobs/{id}/outputs/{index}", outputs.output),
-    ("GET", "/jobs/{id}/files/{key}/{name}", outputs.file),
-    ("GET", "/jobs/{id}/events", events.stream_events),
-    ("GET", "/stages", status.stages),
-    ("POST", "/workers/{id}/stop", status.stop_worker),
-    ("GET", "/health/live", status.live),
-    ("GET", "/health/ready", status.ready),
-    ("GET", "/notices", notices.notices),
-    ("GET", "/metrics", metrics.metrics),
-    ("GET", "/openapi.json", openapi.openapi),
-)
-"""A new route goes here, and in routes/openapi.py. The two that submit a job bypass the router, for speed."""
-
-_NO_KEY = ("/health/live", "/health/ready", *dashboard.PUBLIC_PATHS, *fastdeploy.PUBLIC_PATHS)
+_LISTED = "/pipelines/"
 
 
-def build_app(service: Service) -> ASGIApp:
-    dispatch, origins = Dispatcher(service).serve, service.config.cors_origins
+def build_app(pipelines: Pipelines) -> ASGIApp:
+    dispatch, origins = Dispatcher(pipelines).serve, pipelines.spec.config.cors_origins
     if not origins:
         return dispatch
     shown = ["Location", "Retry-After"]
@@ -55,38 +34,67 @@ def build_app(service: Service) -> ASGIApp:
 
 
 class Dispatcher:
-    def __init__(self, service: Service) -> None:
-        self._prefix = service.config.root_path
-        self._access = service.access
-        submitter = Submitter(service)
-        self._submissions = {"/predict": submitter.predict, "/jobs": submitter.jobs}
-        routes = [Route(path, partial(handle, service), methods=methods.split()) for methods, path, handle in _ROUTES]
-        self._router = Router(
-            [*routes, *dashboard.DashboardRoutes(service).routes, *fastdeploy.routes(service)], redirect_slashes=False
-        )
+    def __init__(self, pipelines: Pipelines) -> None:
+        self._pipelines = pipelines
+        self._prefix = pipelines.spec.config.root_path
+        self._router = Router(server_routes.routes(pipelines), redirect_slashes=False)
 
     async def serve(self, scope: Scope, receive: Receive, send: Send) -> None:
+        pipeline = None
         try:
-            headers, path = _merge_headers(scope), scope["path"]
-            if self._prefix and path.startswith(self._prefix + "/"):  # Some proxies strip it, and some do not.
-                path = scope["path"] = path.removeprefix(self._prefix)
-            elif path == self._prefix and _wants_a_page(headers):
-                path = scope["path"] = "/"  # The dashboard, which adds the slash.
-            scope["is_owner"] = self._access.admit(scope["server"], headers, needs_key=path not in _NO_KEY)
-            if scope["method"] == "POST" and (submit := self._submissions.get(path)):
-                await submit(scope, headers, receive, send)
-            else:
-                scope["app"] = self  # With this, the router raises for 404 and 405 instead of answering in plain text.
+            headers = _merge_headers(scope)
+            name, path = self._split(scope["path"], headers)
+            scope["path"], scope["app"] = path, self  # With an app, a router raises for 404 and 405.
+            scope["caller"] = self._pipelines.access.admit(scope["server"], headers, needs_key=path not in NO_KEY)
+            if name is None:
                 await self._router(scope, receive, send)
+            else:
+                await _serve(pipeline := self._pipelines.find(name, scope["caller"]), scope, headers, receive, send)
         except Exception as error:
-            if problem := self._no_route(error, scope) if isinstance(error, HTTPException) else as_problem(error):
+            if (
+                problem := self._no_route(error, scope, pipeline)
+                if isinstance(error, HTTPException)
+                else as_problem(error)
+            ):
                 await response_for(problem)(scope, receive, send)
 
-    def _no_route(self, error: HTTPException, scope: Scope) -> Problem:
-        allowed = [(error.headers or {}).get("Allow"), "POST" if scope["path"] in self._submissions else None]
+    def _split(self, path: str, headers: Headers) -> tuple[str | None, str]:
+        """The pipeline's name, or None for a route of the whole server, and the rest of the path."""
+        if self._prefix and path.startswith(self._prefix + "/"):  # Some proxies strip it, and some do not.
+            path = path.removeprefix(self._prefix)
+        elif path == self._prefix and _wants_a_page(headers):
+            path = "/"  # The dashboard, which adds the slash.
+        if self._pipelines.is_lone:
+            return "", path
+        name, slash, rest = path.removeprefix(_LISTED).partition("/")
+        if not (path.startswith(_LISTED) and name):
+            return None, path
+        return name, slash + rest if slash or not _wants_a_page(headers) else "/"
+
+    def _no_route(self, error: HTTPException, scope: Scope, pipeline: OpenPipeline | None) -> Problem:
+        path = scope["path"]
+        allowed = [(error.headers or {}).get("Allow"), "POST" if pipeline and path in pipeline.submissions else None]
         if methods := ", ".join(filter(None, allowed)):
-            return Problem(405, f"{quoted(scope['path'])} takes only {methods}.", {"Allow": methods})
-        return Problem(404, f"There is no route {quoted(scope['path'])}; {self._prefix}/openapi.json lists them.")
+            return Problem(405, f"{quoted(path)} takes only {methods}.", {"Allow": methods})
+        if pipeline is None:
+            where = f"each pipeline's routes are under {self._prefix}/pipelines/NAME, and {self._prefix}/pipelines has"
+            return Problem(404, f"There is no route {quoted(path)}; {where} their names.")
+        root = pipeline.service.config.root_path
+        return Problem(404, f"There is no route {quoted(path or '/')}; {root}/openapi.json lists them.")
+
+
+async def _serve(pipeline: OpenPipeline, scope: Scope, headers: Headers, receive: Receive, send: Send) -> None:
+    service = pipeline.service
+    if scope["path"] not in NO_KEY:  # A probe every few seconds must not keep a pipeline from resting.
+        service.note_request()
+    service.requests += 1
+    try:
+        if scope["method"] == "POST" and (submit := pipeline.submissions.get(scope["path"])):
+            await submit(scope, headers, receive, send)
+        else:
+            await pipeline.router(scope, receive, send)
+    finally:
+        service.requests -= 1
 
 
 def _merge_headers(scope: Scope) -> Headers:

@@ -1,35 +1,34 @@
 """Runs uvicorn, reports to the supervisor, and drains or stops when the supervisor says so."""
 
-import asyncio
 import contextlib
 import gc
 import socket
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 
 import uvicorn
 
-from pipeline.core.child_protocol.events import Drained, Ready
+from pipeline.core.child_protocol.events import Ready
 from pipeline.core.child_protocol.link import Link
 from pipeline.core.child_protocol.shared_status import Order
 from pipeline.core.child_protocol.specs import HttpSpec
 from pipeline.http.app import build_app
-from pipeline.http.delivery.webhook_sender import WebhookSender
-from pipeline.http.service import Service
+from pipeline.http.pipelines import Pipelines
+from pipeline.http.route_table import routes_of
+from pipeline.http.service import OpenIndex
 from pipeline.http.transport.connection import KEEP_ALIVE, close_stalled
 from pipeline.http.transport.fast_path import FastPath
 from pipeline.http.transport.fast_path_connection import FastPathConnection
-from pipeline.index.contract import Jobs
 
 
-async def serve(spec: HttpSpec, link: Link, open_index: Callable[[bool], Jobs]) -> None:
-    service = Service(spec, link.shared_status, open_index)
+async def serve(spec: HttpSpec, link: Link, open_index: OpenIndex) -> None:
+    pipelines = Pipelines(spec, link, open_index, routes_of)
     config = uvicorn.Config(
-        build_app(service),
+        build_app(pipelines),
         interface="asgi3",
-        http=partial(FastPathConnection, FastPath(service), spec.gateway),  # type: ignore[arg-type]
+        http=partial(FastPathConnection, FastPath(pipelines), spec.gateway),  # type: ignore[arg-type]
         ws="none",
         lifespan="off",
         access_log=False,
@@ -45,28 +44,18 @@ async def serve(spec: HttpSpec, link: Link, open_index: Callable[[bool], Jobs]) 
     gc.set_threshold(20_000)
     # A thread that writes to the index waits this long after each statement, with the index locked.
     sys.setswitchinterval(0.0003)
-    sender = WebhookSender(service, link)
-    sending = asyncio.create_task(sender.run())
-    for task in asyncio.all_tasks():  # asyncio says nothing of a failed task that is still referred to.
-        task.add_done_callback(partial(_report_if_failed, link))
-    await _Server(config, service, link, sender).serve(
+    await _Server(config, pipelines, link).serve(
         [socket.socket(fileno=spec.listener), socket.socket(fileno=spec.owner_listener)]
     )
-    sending.cancel()
-
-
-def _report_if_failed(link: Link, task: asyncio.Task[object]) -> None:
-    if not task.cancelled() and (error := task.exception()):
-        link.report_failure(f"the task {getattr(task.get_coro(), '__qualname__', '')}", error)
+    pipelines.flush_spans()
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, service: Service, link: Link, sender: WebhookSender) -> None:
+    def __init__(self, config: uvicorn.Config, pipelines: Pipelines, link: Link) -> None:
         super().__init__(config)
-        self._sender = sender
-        self._service = service
+        self._pipelines = pipelines
         self._link = link
-        self._reported: set[type] = set()
+        self._is_ready = False
 
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
@@ -74,21 +63,16 @@ class _Server(uvicorn.Server):
 
     async def on_tick(self, counter: int) -> bool:
         """uvicorn calls it ten times a second, and stops when it returns True."""
-        service, shared_status = self._service, self._link.shared_status
+        shared_status = self._link.shared_status
         shared_status.beat()
-        self._report_once(Ready)
-        service.watcher.tick()
+        self._pipelines.tick()
+        if not self._is_ready:
+            self._is_ready = True
+            self._link.send(Ready())
         if counter % 10 == 0:
-            self._sender.wake()
             close_stalled(self.server_state.connections, time.monotonic())
-        if service.is_draining and service.submit_batcher.is_idle and service.watcher.is_idle:
-            self._report_once(Drained)
         if shared_status.order == Order.STOP:
-            service.watcher.close()
+            for pipeline in self._pipelines.open.values():
+                pipeline.service.watcher.close()
             return True
         return await super().on_tick(counter)
-
-    def _report_once(self, event: type[Ready] | type[Drained]) -> None:
-        if event not in self._reported:
-            self._reported.add(event)
-            self._link.send(event())

@@ -1,7 +1,7 @@
 """Runs in threads what the event loop must not wait for."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any, TypeVar
@@ -75,8 +75,13 @@ class IndexThread(IndexHandle):
         for future in self._pending:
             future.cancel()
 
+    async def close(self) -> None:
+        """Waits for the operations that were asked for, and refuses any more."""
+        self.is_refusing = True
+        await asyncio.to_thread(self._thread.shutdown)
 
-async def refuse_during_silence(threads: Sequence[IndexThread]) -> None:
+
+async def refuse_during_silence(threads: Sequence[IndexThread], pause: Callable[[float], Awaitable[None]]) -> None:
     """A connection takes many seconds to give up on a silent database, and callers must not queue behind it.
 
     The probe goes through the first thread, whose operations must all be quick.
@@ -93,7 +98,7 @@ async def refuse_during_silence(threads: Sequence[IndexThread]) -> None:
         if not isinstance(probe.exception(), Unavailable):
             for thread in threads:
                 thread.is_refusing = False
-        await asyncio.sleep(_TICK if threads[0].is_refusing else _BETWEEN_PROBES)
+        await (asyncio.sleep(_TICK) if threads[0].is_refusing else pause(_BETWEEN_PROBES))
 
 
 def resolve(answer: "asyncio.Future[_T]", outcome: _T | Exception) -> None:

@@ -13,10 +13,12 @@ from pipeline.core.backlog import Chooser
 from pipeline.core.counters import JobTimes, Snapshot
 from pipeline.core.errors import PipelineError
 from pipeline.core.file_references import File
-from pipeline.core.jobs import Admission, DatedNotice, Events, Job, NewJob, Page, ResultRange, Sample, Status
+from pipeline.core.jobs import Admission, DatedNotice, Events, Job, NewJob, Page, QueueFull, ResultRange, Sample, Status
 from pipeline.core.records import Batch, Chunk, Example, Idle, Report, Worker
 from pipeline.core.schemas import StageSchemas
 from pipeline.core.states import Loss
+from pipeline.core.teams import Team
+from pipeline.core.traces import Traced
 from pipeline.core.webhooks import Webhook
 
 
@@ -40,11 +42,12 @@ class TooLarge(PipelineError):
 
 
 class QueueLimit(PipelineError):
-    """A retry would take the queue past `limits.queued`. Nothing was changed."""
+    """A retry would take the queue past `limits.queued`, or its team past a quota. No job was changed."""
 
-    def __init__(self, limit: int, retry_after: float) -> None:
-        super().__init__(f"The queue is full: limits.queued allows {limit} unfinished inputs. Try again later.")
-        self.retry_after = retry_after
+    def __init__(self, limit: int, refusal: QueueFull) -> None:
+        cause = refusal.quota or f"The queue is full: limits.queued allows {limit} unfinished inputs"
+        super().__init__(f"{cause}. Try again later.")
+        self.retry_after = refusal.retry_after
 
 
 class Unavailable(PipelineError):
@@ -107,6 +110,7 @@ class Queue(Protocol):
         """Takes waiting records of the worker's stage. An overdue record never comes.
 
         A suspect comes alone, and while it is first in line, a chooser that `is_busy` gets nothing.
+        Teams that have records waiting get them taken in proportion to their shares, and priority counts within a team.
         A batch agrees on its function and on the stage's `batch_by`. Chunks that its records sent before are voided.
         Nothing is claimed while a reader of the stage has too much waiting. Raises LeaseLost.
 
@@ -217,6 +221,9 @@ class Jobs(Protocol):
     def ended(self, ids: Collection[str]) -> list[str]:
         """Those of the ids whose jobs have ended or are gone."""
 
+    def of_team(self, ids: Collection[str], team: int) -> list[str]:
+        """Those of the ids whose jobs that team has submitted."""
+
     def events(self, id: str, after: int) -> Events | None:
         """The next few of a job's events."""
 
@@ -231,7 +238,7 @@ class Jobs(Protocol):
     def settle_webhook(self, id: str, again_in: float | None) -> None:
         """Counts a try, and with no `again_in` forgets the webhook."""
 
-    def page(self, status: Status | None, start: int | None, limit: int) -> Page:
+    def page(self, status: Status | None, start: int | None, limit: int, team: int | None = None) -> Page:
         """Newest first. The pages together hold every job that was accepted before the first was read."""
 
     def cancel(self, id: str) -> bool:
@@ -240,16 +247,19 @@ class Jobs(Protocol):
         As with `retry` and `delete`, the call decides the matter for good, and `advance` finishes it for a large job.
         """
 
-    def retry(self, id: str) -> bool:
+    def retry(self, id: str, teams: Collection[Team] = ()) -> bool:
         """Reopens what did not succeed. Raises Conflict for an open job, or one that went through other stages.
 
-        Its inputs need room as a new job's do, so it also raises QueueLimit and DiskFull.
+        Its inputs need room as a new job's do, also in its team's quotas, so it raises QueueLimit and DiskFull too.
         """
 
     def delete(self, id: str) -> bool: ...
 
     def keep(self, ids: Collection[str]) -> None:
         """Makes brief jobs ordinary ones, because their callers will poll after all."""
+
+    def take_spans(self, most: int) -> list[Traced]:
+        """Removes the oldest of what traced jobs have done. No two servers get the same."""
 
     def updates_descriptor(self) -> int:
         """A descriptor that is readable when `updated_jobs` has something.
@@ -279,6 +289,8 @@ class Jobs(Protocol):
 
     def schemas(self) -> dict[int, StageSchemas]:
         """By the position of the stage, those of the worker that last became ready."""
+
+    def close(self) -> None: ...
 
 
 class Registry(Protocol):
@@ -330,6 +342,13 @@ class Maintenance(Registry, Protocol):
 
     def check_storage(self) -> None:
         """As in `Jobs`."""
+
+    def snapshot(self) -> Snapshot: ...
+
+    def wakeup(self, stage: int) -> int:
+        """As in `DirectQueue`. Reading it may take a wake-up from a worker, which then finds its work late."""
+
+    def close(self) -> None: ...
 
     def repair(self, *, is_server: bool) -> list[str]:
         """Makes again what has been removed from the state folder, and returns what to tell the operator.

@@ -5,6 +5,7 @@ from msgspec import Raw
 from pipeline.core.config import Config
 from pipeline.core.encoded_values import JSON, MSGPACK, tagged
 from pipeline.core.jobs import NewJob, Options
+from pipeline.core.teams import Team
 from pipeline.jobs.refusals import Problem, quoted
 from pipeline.jobs.submission import Submission
 
@@ -19,6 +20,8 @@ def build_job(
     key: str | None = None,
     fingerprint: bytes | None = None,
     paths_as_text: bool = False,
+    team: Team | None = None,
+    trace: bytes = b"",
 ) -> NewJob:
     """Fills in the defaults, and raises `Problem` for a job that the settings forbid. It does no I/O.
 
@@ -27,6 +30,8 @@ def build_job(
     """
     if len(submission.inputs) > config.limits.queued:
         raise Problem(413, f"The job has more inputs than limits.queued, which is {config.limits.queued}; split it.")
+    if team is not None and team.queued is not None and len(submission.inputs) > team.queued:
+        raise Problem(413, f"The job has more inputs than teams.{team.name}.queued, which is {team.queued}; split it.")
     tag, inputs, files = MSGPACK if submission.msgpack else JSON, [], []
     for given in submission.inputs:
         if isinstance(given, Raw):
@@ -35,17 +40,17 @@ def build_job(
             inputs.append(given.file.as_input(as_text=paths_as_text))
             files.append(given.file)
     options = None
-    if files or submission.params or submission.function or submission.webhook:
+    if files or submission.params or submission.function or submission.webhook or trace:
         webhook = allowed_url(submission.webhook, config) if submission.webhook else ""
         names = [None if isinstance(given, Raw) else given.name for given in submission.inputs] if files else None
         options = Options(
-            submission.params, submission.function or "", webhook, names, files, submission.webhook_format
+            submission.params, submission.function or "", webhook, names, files, submission.webhook_format, trace
         )
     priority = submission.priority
     if priority is None:
         priority = _WAITING_PRIORITY if waits else 0
     timeout = submission.queue_timeout or config.queue_timeout
-    return NewJob(inputs, priority, timeout, waits and key is None, key, fingerprint, options)
+    return NewJob(inputs, priority, timeout, waits and key is None, key, fingerprint, options, team)
 
 
 def allowed_url(text: str, config: Config) -> str:

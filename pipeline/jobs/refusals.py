@@ -41,7 +41,7 @@ def not_admitted(refusal: Refusal, limits: Limits) -> Problem:
         return Problem(422, f"`function` is unknown: {refusal}.")
     if isinstance(refusal, KeyReused):
         return Problem(422, "This Idempotency-Key belongs to a job with other content; use a new key for a new job.")
-    return queue_is_full(QueueLimit(limits.queued, refusal.retry_after))
+    return queue_is_full(QueueLimit(limits.queued, refusal))
 
 
 def queue_is_full(error: QueueLimit) -> Problem:

@@ -17,7 +17,8 @@ def main() -> None:
     spec = link.spec(WorkerSpec)
     process_locks.use_name(spec.name)
     try:
-        connection = WorkerSocket(socket.socket(fileno=spec.companion), link.shared_status)
+        with socket.socket(fileno=spec.companion) as inherited:  # Its number may be higher than `select` takes.
+            connection = WorkerSocket(inherited.dup(), link.shared_status)
         serve(spec, open_index(spec.config), connection, lambda text: link.send(Notice(text)))
     except PipelineError as error:
         link.quit(f"stopped with an error: {error}", error=str(error))

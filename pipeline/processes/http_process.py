@@ -13,5 +13,5 @@ from pipeline.processes.open_index import open_index
 def main() -> None:
     link = Link()
     spec = link.spec(HttpSpec)
-    uvloop.run(serve(spec, link, lambda blocking: open_index(spec.config, blocking=blocking)))
+    uvloop.run(serve(spec, link, lambda config, blocking: open_index(config, blocking=blocking)))
     os._exit(0)  # A thread may be waiting for the index, on behalf of a caller who is gone.

@@ -30,7 +30,7 @@ from pipeline.supervisor.maintenance import MaintenanceTasks, NoRegistry
 from pipeline.supervisor.placement.launchers import Launch, read_launch
 from pipeline.supervisor.plan import Plan
 from pipeline.supervisor.reporting.log import OWN, Log
-from pipeline.supervisor.supervisor import Supervisor
+from pipeline.supervisor.workers import supervise_workers
 
 _OWN_KEYS = ("state", "drain", "log_format")
 _REMOTE_KEYS = (*_OWN_KEYS, "stages")
@@ -58,7 +58,9 @@ def run_remotely(options: WorkerOptions, address: str, *, reconnects: bool, ca_f
     """Starts the workers again whenever the server's settings for their stage change."""
     as_json = load_config(options.folder, options.flags, os.environ, _OWN_KEYS).log_format == "json"
     log = partial(Log(sys.stdout, [options.stage], as_json=as_json).write, OWN)
-    connector = Connector(address, _worker_key(), log, reconnects=reconnects, ca_file=ca_file)
+    connector = Connector(
+        address, _worker_key(), log, reconnects=reconnects, ca_file=ca_file, pipeline=options.folder.name
+    )
     while welcome := _fetch_settings(connector, options.stage):
         # This machine may have only its own stage's file, and the same config.yaml as the server.
         known = replace(options.folder, stages=tuple(dict.fromkeys((*welcome.stages, *options.folder.stages))))
@@ -76,7 +78,8 @@ def _run(options: WorkerOptions, config: Config, server: tuple[Connector, Welcom
     config = with_workers(
         config, lambda name, workers: (options.workers or (not launch and workers) or 1) * (name == options.stage)
     )
-    stage = config.stages[options.stage]
+    stage = replace(config.stages[options.stage], max_workers=None)
+    config = replace(config, stages=config.stages | {options.stage: stage})
     if stage.concurrency > 1 and (ranks := launch.ranks.size if launch else stage.ranks) > 1:
         raise SetupError(concurrency_with_ranks(options.stage, stage.concurrency, ranks))
     if launch is not None:
@@ -97,7 +100,7 @@ def _run(options: WorkerOptions, config: Config, server: tuple[Connector, Welcom
         log = log_for(pool)
         announce = partial(log.write, OWN, f"serving {options.stage}" + (f" for {server[0].address}" if server else ""))
         if launch and launch.ranks.rank > 0:
-            Supervisor(pool, MaintenanceTasks(NoRegistry()), log, announce).run()
+            supervise_workers(pool, MaintenanceTasks(NoRegistry()), log, announce)
         elif server:
             _supervise_remotely(pool, log, *server, announce)
         else:
@@ -158,4 +161,4 @@ def _supervise_remotely(
     assert pool.plan.relay is not None
     with listeners.listen_locally(Path(pool.plan.relay.socket)) as listener:
         tasks = MaintenanceTasks(Relay(connector, welcome, listener, pids), repair=pool.plan.lock.repair)
-        Supervisor(pool, tasks, log, on_ready).run()
+        supervise_workers(pool, tasks, log, on_ready)

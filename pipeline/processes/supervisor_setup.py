@@ -3,7 +3,7 @@
 import os
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -12,8 +12,9 @@ from pipeline.core.child_protocol.events import Ready
 from pipeline.core.child_protocol.specs import Task
 from pipeline.core.config import Config
 from pipeline.core.errors import PipelineError
+from pipeline.core.settings.listing import find_pipeline
 from pipeline.core.settings.load import load_config
-from pipeline.core.stage_discovery import Folder, find_folder
+from pipeline.core.stage_discovery import Folder
 from pipeline.index.contract import Maintenance
 from pipeline.processes.open_index import open_index, prepare_index
 from pipeline.supervisor import supervisor_lock
@@ -21,12 +22,12 @@ from pipeline.supervisor.children.process_pool import ProcessPool, profiles_of
 from pipeline.supervisor.maintenance import MaintenanceTasks
 from pipeline.supervisor.plan import Plan
 from pipeline.supervisor.reporting.log import OWN, Log
-from pipeline.supervisor.supervisor import Supervisor
+from pipeline.supervisor.workers import supervise_workers
 
 
-def read_folder(path: Path) -> tuple[Folder, Config]:
+def read_folder(path: Path, pipeline: str | None = None) -> tuple[Folder, Config]:
     """For running its stages with no server, and so with none of a server's secrets."""
-    folder = find_folder(path)
+    folder = find_pipeline(path, pipeline)
     keys = ("state", "queue_timeout", "keep_results", "drain", "limits", "stages")
     return folder, load_config(folder, {}, os.environ, keys)
 
@@ -38,24 +39,49 @@ def with_workers(config: Config, count: Callable[[str, int], int]) -> Config:
 
 
 def log_for(pool: ProcessPool) -> Log:
-    return Log(sys.stdout, [slot.label for slot in pool.slots], as_json=pool.plan.config.log_format == "json")
+    return log_of([pool.plan.config], pool.plan.config.log_format)
 
 
-def supervise(pool: ProcessPool, log: Log, on_ready: Callable[[], None], *, cancel_unfinished: bool = False) -> None:
-    """Supervises workers that use the index directly. Only a server expires jobs and removes old results."""
-    plan = pool.plan
+def log_of(pipelines: Iterable[Config], log_format: str) -> Log:
+    """It is as wide as the longest name of a worker."""
+    labels = [
+        f"{config.listed_as}/".lstrip("/") + name + f".{stage.most_workers}" * (stage.most_workers > 1)
+        for config in pipelines
+        for name, stage in config.stages.items()
+        if stage.workers
+    ]
+    return Log(sys.stdout, labels, as_json=log_format == "json")
+
+
+def supervise(pool: ProcessPool, log: Log, on_ready: Callable[[], None]) -> None:
+    """Supervises workers that use the index directly, with no server around them."""
+    supervise_workers(pool, start_index(pool.plan, log)[1], log, on_ready)
+
+
+def start_index(plan: Plan, log: Log, *, cancel_unfinished: bool = False) -> tuple[Maintenance, MaintenanceTasks]:
+    """`pipeline worker` expires no jobs, removes no old results, and does not scale."""
     prepare_index(plan.config, is_server=not plan.is_one_stage)
     index: Maintenance = open_index(plan.config)
-    if unfinished := index.start(plan.lock.name, cancel_unfinished=cancel_unfinished):
-        log.write(OWN, f"going on with {unfinished} unfinished inputs")
+    try:
+        if unfinished := index.start(plan.lock.name, cancel_unfinished=cancel_unfinished):
+            log.write(OWN, f"going on with {unfinished} unfinished inputs")
+        scales = plan.stays and not plan.is_one_stage and plan.task != "debug"
+        stages = enumerate(plan.config.stages.values())
+        wakeups = {at: index.wakeup(at) for at, stage in stages if scales and stage.unload_after is not None}
+    except BaseException:
+        index.close()
+        raise
     cleanup = [index.tidy] if plan.is_one_stage else [index.sweep, index.expire, index.advance, index.tidy]
 
     def repair() -> list[str]:
-        return [*plan.lock.repair(), *index.repair(is_server=not plan.is_one_stage)]
+        return [
+            *plan.lock.repair(all_sockets=not plan.folder.top or not plan.has_callers),
+            *index.repair(is_server=not plan.is_one_stage),
+        ]
 
-    if not pool.slots:
-        on_ready()
-    Supervisor(pool, MaintenanceTasks(index, cleanup, repair, index.check_storage), log, on_ready).run()
+    return index, MaintenanceTasks(
+        index, cleanup, repair, index.check_storage, index.snapshot if scales else None, wakeups
+    )
 
 
 def run_example(folder: Folder, config: Config, task: Task) -> ProcessPool:

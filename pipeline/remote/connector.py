@@ -74,6 +74,7 @@ class Connector:
         *,
         reconnects: bool = True,
         ca_file: Path | None = None,
+        pipeline: str = "",
     ) -> None:
         """Raises SetupError."""
         self.address = address
@@ -81,7 +82,7 @@ class Connector:
         self._key = key
         self._log = log
         self._socket = address.removeprefix("unix:") if address.startswith("unix:") else None
-        self._url = f"ws://localhost{handshake.PATH}" if self._socket else _gateway_url(address)
+        self._url = _gateway_url("ws://localhost" if self._socket else address, pipeline)
         self._last_error: str | None = None
         try:
             self._tls = ssl.create_default_context(cafile=ca_file) if self._url.startswith("wss:") else None
@@ -162,11 +163,12 @@ class Connector:
         return f"it answered {status}" + "; check the address and its path" * (300 <= status < 500)
 
 
-def _gateway_url(address: str) -> str:
+def _gateway_url(address: str, pipeline: str) -> str:
     with contextlib.suppress(ValueError, KeyError):
         url = urlsplit(address)
         if url.hostname and url.port != 0 and "@" not in url.netloc:
             url.hostname.encode("idna")
-            path = url.path.rstrip("/").removesuffix(handshake.PATH) + handshake.PATH
+            own = pipeline and f"/pipelines/{pipeline}"
+            path = url.path.rstrip("/").removesuffix(handshake.PATH).removesuffix(own) + own + handshake.PATH
             return urlunsplit((_SCHEMES[url.scheme], url.netloc, path, url.query, ""))
     raise SetupError("--connect expects ws://HOST:PORT, wss://HOST or unix:PATH, with no user or password in it.")

@@ -1,8 +1,9 @@
 """Runs one batch at a time, and reports it. A worker has one runner for each call that it may make at once."""
 
+import contextlib
 import time
 from collections.abc import Callable
-from typing import cast
+from typing import TYPE_CHECKING, cast
 
 from pipeline.core.records import Batch, Idle, Report
 from pipeline.core.states import Loss
@@ -13,7 +14,11 @@ from pipeline.stage.lease import Lease
 from pipeline.stage.loaded_stage import LoadedStage
 from pipeline.stage.overlap import Overlap
 
+if TYPE_CHECKING:
+    from pipeline.tracing.call_spans import CallSpans
+
 _LEARNS_EVERY = 8
+_UNTRACED = contextlib.nullcontext()
 
 
 class BatchRunner:
@@ -22,6 +27,7 @@ class BatchRunner:
         stage: LoadedStage,
         lease: Lease,
         overlap: Overlap,
+        spans: "CallSpans | None",
         may_claim: Callable[[], bool] | None,
         on_step: Callable[[], None] = lambda: None,
     ) -> None:
@@ -29,6 +35,7 @@ class BatchRunner:
         self._stage = stage
         self._lease = lease
         self._overlap = overlap
+        self._spans = spans
         self._may_claim = may_claim
         self._on_step = on_step
         self._count = self._size = 0
@@ -42,7 +49,8 @@ class BatchRunner:
         self._count += 1
         # Whoever chooses the batches learns from each. The worker then learns only for the profile that it stores.
         learns = self._lease.queue is not self._overlap.pipelined or self._count % _LEARNS_EVERY == 1
-        result = stage.run(batch, lambda: self._writer_for(batch), self._on_step, learns=learns)
+        with self._spans.around(batch) if batch.traces and self._spans else _UNTRACED:
+            result = stage.run(batch, lambda: self._writer_for(batch), self._on_step, learns=learns)
         writer, self._writer = self._writer, None
         if writer and writer.has_streamed:
             self._overlap.require()

@@ -59,6 +59,8 @@ class Startup:
         )
         if spec.too_many:
             stage.batchers.default.lower_ceiling(spec.too_many)
+        if spec.task == "resume":
+            return stage, Ready(f"loaded in {load_seconds:.1f} s"), load_seconds
         sample_file = self._store_own_example() if spec.stage == 0 else None
         graph = Graph(spec.config.stages)
         sources = graph.sources[spec.stage]

@@ -23,6 +23,7 @@ from pipeline.stage.overlap import Overlap
 from pipeline.stage.startup import Startup
 from pipeline.stage.upstream_health import CHECK_EVERY, Upstream
 from pipeline.stage.worker_files import WorkerFiles
+from pipeline.tracing.switch import start_export
 
 _LONGEST_NOTICE = 2000
 _DRAIN_STEP = 0.01
@@ -43,10 +44,16 @@ class WorkerLoop:
         self._overlap = overlap = Overlap(queue, pipelined)
         self._stage, ready, load_seconds = Startup(spec, lease, WorkerFiles(queue.files), link).start(self._upstream)
         self._heartbeat = Heartbeat(lease, self._stage.batchers, link)
-        self._pool = None
+        self._pool = self._spans = None
+        if export := start_export("the predictor's calls get no spans"):
+            from pipeline.tracing.call_spans import CallSpans
+
+            self._spans = CallSpans(export, spec.config.listed_as, spec.stage_name)
         if config.concurrency > 1:
             self._pool = CallPool(config, lease, self._status, self._runner_for, self._stage.model.admitting)
-        self._runner = BatchRunner(self._stage, lease, overlap, self._may_claim, self._heartbeat.beat_if_due)
+        self._runner = BatchRunner(
+            self._stage, lease, overlap, self._spans, self._may_claim, self._heartbeat.beat_if_due
+        )
         if spec.relay or self._pool or self._stage.model.streams:
             lease.move_to(overlap.require())
             lease.keep_trying(lambda: None)
@@ -96,6 +103,7 @@ class WorkerLoop:
             self._stage.for_another_call(WorkerFiles(self._files, is_alone=False), status),
             self._lease,
             self._overlap,
+            self._spans,
             None,
         )
 
@@ -147,6 +155,8 @@ class WorkerLoop:
                 self._lease.renew()
             return self._pool.loss
         self._heartbeat.save_profile()
+        if self._spans:
+            self._spans.flush()
         self._stage.model.close()
         return None
 

@@ -9,6 +9,8 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from msgspec import Struct
+
 from pipeline.core import sockets
 from pipeline.core.errors import SetupError
 from pipeline.index.folders import is_at
@@ -17,6 +19,13 @@ _BIND_TIMEOUT = 0.5  # The children of a server that was just killed take a mome
 
 _bound: dict[Path, int] = {}
 """For each of this process's Unix sockets, a descriptor of its file. Only Linux has such descriptors."""
+
+
+class Listeners(Struct, frozen=True):
+    callers: socket.socket
+    owner: socket.socket
+    workers: socket.socket | None
+    workers_path: str
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -67,13 +76,13 @@ def listen_locally(path: Path) -> Iterator[socket.socket]:
                 path.unlink()
 
 
-def repair_sockets() -> list[str]:
+def repair_sockets(only_in: Path | None) -> list[str]:
     """Gives removed sockets their names back, as links through /proc, because children go on using the old ones."""
     news = []
     for path, descriptor in list(_bound.items()):
-        if not is_at(path, os.fstat(descriptor)) and path in _bound:
-            # The name may be another process's now, and the rest of the repairs must go on.
-            with contextlib.suppress(SetupError, OSError):
+        # The name may be another process's now, or the socket just closed, and the rest of the repairs must go on.
+        with contextlib.suppress(SetupError, OSError):
+            if only_in in (None, path.parent) and not is_at(path, os.fstat(descriptor)) and path in _bound:
                 _remove_stale(path)
                 path.parent.mkdir(0o700, parents=True, exist_ok=True)
                 path.symlink_to(f"/proc/{os.getpid()}/fd/{descriptor}")

@@ -5,10 +5,11 @@ import threading
 import time
 import traceback
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from msgspec import Struct
 
+from pipeline.core.counters import Snapshot
 from pipeline.core.errors import PipelineError, SetupError
 from pipeline.core.jobs import DatedNotice
 from pipeline.core.states import Loss
@@ -21,6 +22,8 @@ _SLOW = 2.0
 _ATTEND_EVERY = 1.0
 _REPAIR_EVERY = 0.4
 _LAST_ROUND = 2.0
+_RESTING = 10.0
+"""Half of a lease."""
 
 _Step = Callable[[], object]
 _Write = Callable[[Registry], None]
@@ -48,12 +51,20 @@ class MaintenanceTasks(Struct, frozen=True):
     """Makes again what was removed from the state folder, and returns what to tell the operator."""
     check_storage: Callable[[], None] = lambda: None
     """Raises DiskFull while new jobs cannot be stored."""
+    snapshot: Callable[[], Snapshot] | None = None
+    """For a supervisor that scales its stages."""
+    wakeups: Mapping[int, int] = {}
+    """For each stage that may be unloaded, a descriptor that is readable when inputs may have come to it."""
 
 
 class MaintenanceThread:
     def __init__(self, tasks: MaintenanceTasks, notify: Callable[[str], None]) -> None:
         self.fatal: PipelineError | None = None
-        self._tasks = tasks
+        self.tasks = tasks
+        self.is_resting = False
+        """Set it while there is no worker and no unfinished job. Rounds are then rare, but for what is submitted."""
+        self.observe: Callable[[], None] = lambda: None
+        """It is called in each round."""
         self._notify = notify
         # SimpleQueue.get waits for ever if a signal wakes it past its timeout, as at the end of a freeze.
         self._inbox: queue.Queue[_Write | None] = queue.Queue()
@@ -86,18 +97,23 @@ class MaintenanceThread:
         began = self._round_began
         return now if began is not None and now - began > _SLOW else self._last_held_up
 
-    def stop(self) -> None:
+    def begin_stopping(self) -> None:
         self.submit(lambda registry: registry.leave())
         self._inbox.put(None)
-        self._thread.join(_LAST_ROUND)
+
+    def stop(self, seconds: float | None = _LAST_ROUND) -> None:
+        self.begin_stopping()
+        if self._thread.is_alive():
+            self._thread.join(seconds)
 
     def _run(self) -> None:
         steps = [
             _every(_REPAIR_EVERY, self._repair),
             _every(_REPAIR_EVERY, self._check_storage),
             self._write,
-            _every(_ATTEND_EVERY, self._tasks.registry.attend),
-            *self._tasks.cleanup,
+            lambda: self.observe(),
+            _every(_ATTEND_EVERY, self.tasks.registry.attend),
+            *self.tasks.cleanup,
         ]
         pause = 0.0
         while True:
@@ -111,7 +127,7 @@ class MaintenanceThread:
                 self._round([self._write, self._repair])
                 return
             self._round_began = began = time.monotonic()
-            pause = _BETWEEN_STEPS if self._round(steps) else _EVERY
+            pause = _BETWEEN_STEPS if self._round(steps) else _RESTING if self.is_resting else _EVERY
             if (now := time.monotonic()) - began > _SLOW:
                 self._last_held_up = now
             self._round_began = None
@@ -135,19 +151,19 @@ class MaintenanceThread:
         return more
 
     def _repair(self) -> None:
-        for news in self._tasks.repair():
+        for news in self.tasks.repair():
             self._notify(news)
 
     def _check_storage(self) -> None:
         could_not, self._cannot_store = self._cannot_store, True
-        self._tasks.check_storage()
+        self.tasks.check_storage()
         self._cannot_store = False
         if could_not:
             self._notify("jobs can be stored again")
 
     def _write(self) -> None:
         while self._writes:
-            self._writes[0](self._tasks.registry)
+            self._writes[0](self.tasks.registry)
             self._writes.popleft()
 
 

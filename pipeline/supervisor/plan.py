@@ -1,6 +1,5 @@
 """What one supervisor is to run."""
 
-import socket
 from pathlib import Path
 
 from msgspec import Struct
@@ -12,18 +11,13 @@ from pipeline.supervisor.placement.launchers import Launch
 from pipeline.supervisor.supervisor_lock import SupervisorLock
 
 
-class Listeners(Struct, frozen=True):
-    callers: socket.socket
-    owner: socket.socket
-    workers: socket.socket | None
-
-
 class Plan(Struct, frozen=True):
     folder: Folder
     config: Config
     """A stage's `workers` are those of this supervisor."""
     lock: SupervisorLock
-    listeners: Listeners | None = None
+    has_callers: bool = False
+    """It is part of a server."""
     task: Task = "tune"
     stays: bool = True
     """Or else the run ends as soon as every stage is ready, and no stored profile is read or written."""

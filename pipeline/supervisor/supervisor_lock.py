@@ -14,6 +14,7 @@ import psutil
 from msgspec import Struct
 
 from pipeline.core.errors import SetupError
+from pipeline.core.sockets import SERVER_FOLDER
 from pipeline.core.stage_discovery import LOCK_FILE
 from pipeline.index.folders import is_at, reopen
 from pipeline.supervisor import listeners
@@ -36,14 +37,14 @@ class SupervisorLock(Struct, frozen=True):
     def scratch(self) -> Path:
         return self.folder / "passing"
 
-    def repair(self) -> list[str]:
+    def repair(self, *, all_sockets: bool = True) -> list[str]:
         """Makes its lock file and its sockets again if they were removed. Returns what to tell the operator."""
         path, news = self.folder / LOCK_FILE, []
         if not is_at(path, os.fstat(self.descriptor)):
             reopen(path, self.descriptor, self._lock_again)
             _write_pid(self.state, self.descriptor)
             news.append(f"{path} was removed or replaced, and is made again")
-        return news + listeners.repair_sockets()
+        return news + listeners.repair_sockets(None if all_sockets else self.folder)
 
     def _lock_again(self) -> int:
         self.state.mkdir(0o700, parents=True, exist_ok=True)
@@ -132,7 +133,7 @@ def _name_of(descriptor: int) -> str:
 def _make_private(state: Path) -> None:
     state.mkdir(0o700, parents=True, exist_ok=True)
     names = {name for name in os.listdir(state) if name != "lost+found" and not name.startswith(".")}
-    if names and not names & {LOCK_FILE, WORKER_FOLDERS, "index.db"}:
+    if names and not names & {LOCK_FILE, WORKER_FOLDERS, SERVER_FOLDER, "index.db"}:
         raise SetupError(f"{state} holds other files, such as {min(names)}; set `state` to a folder of its own.")
     with contextlib.suppress(PermissionError):  # A mounted volume may be another's. The files in it are private too.
         state.chmod(0o700)

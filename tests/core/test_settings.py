@@ -39,7 +39,7 @@ def test_nothing_set_gives_the_defaults(load, defaults, text):
 
 
 def test_the_schema_has_exactly_the_fields_of_the_config():
-    assert {path[0] for path in KEYS} == set(Config.__struct_fields__)
+    assert set(schema(Folder("/", "/", STAGES))) == set(Config.__struct_fields__) - {"listed_as"}
     assert {path[-1] for path in KEYS if path[0] == "limits"} == set(Limits.__struct_fields__)
     assert {path[-1] for path in KEYS if path[0] == "stages"} == set(StageConfig.__struct_fields__)
 

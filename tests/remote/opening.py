@@ -6,7 +6,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from pipeline.core.child_protocol.specs import GatewaySpec
+from pipeline.core.child_protocol.specs import GatewaySpec, ServedPipeline
 from pipeline.core.records import Worker
 from pipeline.index.sqlite.index import SqliteIndex
 from pipeline.remote.connector import Connector
@@ -174,8 +174,9 @@ class Remote:
         path = Path(self._config.state, f"gateway-{id(self)}.sock")
         if self._gateway is None:
             listener, is_over = self._stack.enter_context(listen_locally(path)), threading.Event()
-            spec = GatewaySpec(replace(self._config, worker_keys=(KEY,)), self._config.state, "", "", 0)
-            self._gateway = gateway = Gateway(spec, self._open_index, print, lambda *_: self._chooser)
+            served = ServedPipeline(self._config, self._config.state, "serving", "run")
+            spec = GatewaySpec(replace(self._config, worker_keys=(KEY,)), {"": served}, "", 0)
+            self._gateway = gateway = Gateway(spec, lambda _: self._open_index(), print, lambda *_: self._chooser)
 
             def accept():
                 while not is_over.is_set():

@@ -2,7 +2,7 @@ import contextlib
 import io
 import os
 
-from pipeline.core.child_protocol.events import Drained
+from pipeline.core.child_protocol.events import Dismissed
 from pipeline.supervisor.children.child import Child
 from pipeline.supervisor.children.process_group import Command, ProcessGroup
 from pipeline.supervisor.reporting.log import Log
@@ -22,7 +22,7 @@ def test_a_noisy_source_is_limited_says_what_was_dropped_and_silences_no_other()
 
 
 def test_a_call_is_not_timed_while_the_index_is_locked():
-    with contextlib.closing(ProcessGroup([Command(["true"], Drained(), os.environ)])) as group:
+    with contextlib.closing(ProcessGroup([Command(["true"], Dismissed(), os.environ)])) as group:
         group.shared_status.begin_call(1)
         child, began = Child("a", group, timeout=4), group.shared_status.call_began_at
         child.is_ready = True
@@ -34,7 +34,7 @@ def test_a_call_is_not_timed_while_the_index_is_locked():
 
 
 def test_a_load_of_over_a_minute_is_told_once_but_waiting_for_another_stage_is_not():
-    with contextlib.closing(ProcessGroup([Command(["true"], Drained(), os.environ)])) as group:
+    with contextlib.closing(ProcessGroup([Command(["true"], Dismissed(), os.environ)])) as group:
         loading, waiting = Child("a", group, timeout=1), Child("b", group, timeout=1)
         began = loading.started_at
         assert [bool(loading.slow_load(began + seconds)) for seconds in (59, 61, 62)] == [False, True, False]

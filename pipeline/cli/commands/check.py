@@ -2,23 +2,26 @@
 
 import json
 import os
+from collections.abc import Iterable
 from pathlib import Path
 
 import click
 import msgspec
 
-from pipeline.cli.arguments import folder_argument
+from pipeline.cli.arguments import folder_argument, pipeline_option
 from pipeline.cli.terminal import print_indented, print_line
 from pipeline.core.config import Config
 from pipeline.core.encoded_values import JSON
 from pipeline.core.errors import PipelineError
 from pipeline.core.graph import Graph
+from pipeline.core.settings.listing import find_pipeline, find_top
 from pipeline.core.settings.load import load_config
-from pipeline.core.stage_discovery import Folder, find_folder
+from pipeline.core.stage_discovery import Folder
 from pipeline.core.text import encodable
 from pipeline.jobs.refusals import quoted
 from pipeline.jobs.replies import JobReply
 from pipeline.jobs.submission import Submission
+from pipeline.processes.server_settings import ServerSettings
 from pipeline.processes.supervisor_setup import run_example
 
 _LONGEST_OUTPUT = 4000
@@ -43,6 +46,7 @@ def _params(context: click.Context, parameter: click.Parameter, given: str | Non
 
 @click.command(epilog="Example: pipeline check my-model")
 @folder_argument
+@pipeline_option
 @click.option("--debug", is_flag=True, help="Run the stages in this process, so that breakpoints work.")
 @click.option(
     "--input",
@@ -54,17 +58,38 @@ def _params(context: click.Context, parameter: click.Parameter, given: str | Non
 )
 @click.option("--params", metavar="JSON", callback=_params, help="With --debug: options for the predictors.")
 @click.option("--function", metavar="NAME", help="With --debug: run predictor_NAME in each stage that has it.")
-def check(path: Path, debug: bool, inputs: list[msgspec.Raw], params: bytes, function: str | None) -> None:
-    """Check the settings, load every stage, and run the example through them."""
+def check(
+    path: Path, pipeline: str | None, debug: bool, inputs: list[msgspec.Raw], params: bytes, function: str | None
+) -> None:
+    """Check the settings, load every stage, and run the example through them.
+
+    In a folder that lists `pipelines`, it checks them all unless one is named.
+    """
     for flag, value in {"--input": inputs, "--params": params, "--function": function}.items():
         if value and not debug:
             raise click.UsageError(f"{flag} works only with --debug; without that, the check runs example.py.")
-    folder = find_folder(path)
+    if pipeline is None and not debug and not (top := find_top(path)).stages:
+        _check_each(ServerSettings(top, {}, no_workers=False).read().pipelines.values())
+        return
+    folder = find_pipeline(path, pipeline)
     config = load_config(folder, {}, os.environ)
     if debug:
         _debug(folder, config, Submission(inputs, False, None, None, 0, params, function and encodable(function)))
     else:
         _check(folder, config)
+
+
+def _check_each(pipelines: Iterable[tuple[Folder, Config]]) -> None:
+    failures = []
+    for folder, _ in pipelines:
+        print_line(f"Checking {folder.name}:")
+        try:
+            _check(folder, load_config(folder, {}, os.environ))
+        except PipelineError as error:
+            failures.append(f"{folder.name}: {error}")
+        print_line()
+    if failures:
+        raise PipelineError("\n".join(failures))
 
 
 def _check(folder: Folder, config: Config) -> None:

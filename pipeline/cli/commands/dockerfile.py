@@ -4,9 +4,9 @@ from pathlib import Path
 
 import click
 
-from pipeline.cli.arguments import folder_argument
+from pipeline.cli.arguments import folder_argument, pipeline_option
 from pipeline.core.errors import SetupError
-from pipeline.core.stage_discovery import find_folder
+from pipeline.core.settings.listing import find_pipeline, find_top
 from pipeline.docker.build_context import check_settings, update_dockerignore
 from pipeline.docker.dockerfile_text import build_command, dockerfile_text
 from pipeline.docker.install_source import Remote, installed_origin, named_origin
@@ -14,18 +14,19 @@ from pipeline.docker.install_source import Remote, installed_origin, named_origi
 
 @click.command(epilog="Example: pipeline dockerfile my-model")
 @folder_argument
+@pipeline_option
 @click.option(
     "--package",
     metavar="URL|PATH",
     help="Where the image gets pipeline: a git URL, a wheel or a clone. The default is where this copy came from.",
 )
 @click.option("--force", is_flag=True, help="Replace a Dockerfile that is there.")
-def dockerfile(path: Path, package: str | None, force: bool) -> None:
+def dockerfile(path: Path, pipeline: str | None, package: str | None, force: bool) -> None:
     """Write a Dockerfile and a .dockerignore for FOLDER.
 
     The image has the folder's requirements.txt installed, runs as an ordinary user and keeps its state on a volume.
     """
-    folder = find_folder(path)
+    folder = find_top(path if pipeline is None else Path(find_pipeline(path, pipeline).root))
     root, (config, notes) = Path(folder.root), check_settings(folder)
     try:
         origin = installed_origin() if package is None else named_origin(package)

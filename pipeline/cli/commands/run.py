@@ -6,6 +6,7 @@ import signal
 from functools import partial
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 import click
 
@@ -14,12 +15,13 @@ from pipeline.bulk.open_client import open_client
 from pipeline.bulk.output_file import OutputFile
 from pipeline.bulk.rows import ReadOptions
 from pipeline.bulk.runner import BulkRun
-from pipeline.cli.arguments import PATH, parsed_by
+from pipeline.cli.arguments import PATH, parsed_by, pipeline_option
 from pipeline.cli.progress_bars import ProgressBars, print_line, summary
 from pipeline.cli.server_api import EXIT_UNSUCCESSFUL
 from pipeline.client.request_encoding import MapOptions
 from pipeline.core.errors import PipelineError
 from pipeline.core.settings.address_parsers import KEY_VARIABLE
+from pipeline.core.settings.listing import find_pipeline
 from pipeline.core.settings.value_parsers import size
 
 EXIT_INTERRUPTED = 130
@@ -46,6 +48,7 @@ def _params(context: click.Context, parameter: click.Parameter, given: str | Non
 
 @click.command(epilog="Example: pipeline run my-model --input reviews.csv --column text --output scores.jsonl")
 @click.argument("folder", metavar="[FOLDER]", required=False, type=PATH)
+@pipeline_option
 @click.option("--input", "-i", "source", required=True, type=PATH, help="A file of rows, or a folder of files.")
 @click.option("--output", "-o", "target", required=True, type=PATH, help="The JSON Lines file to write or go on with.")
 @click.option("--column", "columns", metavar="NAME", multiple=True, help="Send this column, not the whole row.")
@@ -68,6 +71,7 @@ def _params(context: click.Context, parameter: click.Parameter, given: str | Non
 @click.option("--quiet", "-q", is_flag=True, help="Show only the summary.")
 def run(
     folder: Path | None,
+    pipeline: str | None,
     source: Path,
     target: Path,
     url: str | None,
@@ -93,6 +97,10 @@ def run(
     if source.exists() and target.exists() and source.samefile(target):
         raise click.UsageError("--output is the input; name another file.")
 
+    if pipeline is not None and url is not None:
+        url = f"{url.rstrip('/')}/pipelines/{quote(pipeline, safe='')}"
+    elif pipeline is not None:
+        folder = Path(find_pipeline(folder or Path(), pipeline).root)
     connect = partial(open_client, folder, url, api_key, retry_for, None if quiet else print_line)
     # Rows wait for as long as other callers' jobs go first.
     options = MapOptions(params=params or None, function=function, queue_timeout=_A_WEEK)

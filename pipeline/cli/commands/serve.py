@@ -5,7 +5,7 @@ from pathlib import Path
 import click
 
 from pipeline.cli.arguments import folder_argument
-from pipeline.core.stage_discovery import find_folder
+from pipeline.core.settings.listing import find_top
 from pipeline.processes.server_supervisor import run_server
 
 
@@ -18,5 +18,5 @@ from pipeline.processes.server_supervisor import run_server
 @click.option("--watch", is_flag=True, help="Reload the predictors whenever their code changes.")
 @click.option("--log-format", metavar="[text|json]", help="The default is text.")
 def serve(path: Path, cancel_unfinished: bool, no_workers: bool, watch: bool, **flags: str | None) -> None:
-    """Serve the predictors in FOLDER over HTTP, until Ctrl-C or SIGTERM."""
-    run_server(find_folder(path), flags, cancel_unfinished=cancel_unfinished, no_workers=no_workers, watch=watch)
+    """Serve the predictors in FOLDER, or the `pipelines` that it lists, over HTTP, until Ctrl-C or SIGTERM."""
+    run_server(find_top(path), flags, cancel_unfinished=cancel_unfinished, no_workers=no_workers, watch=watch)

@@ -1,13 +1,16 @@
 """`pipeline status` shows how a server is doing."""
 
+import contextlib
 from collections import Counter
 
 import click
+import msgspec
 
-from pipeline.cli.server_api import EXIT_UNSUCCESSFUL, ServerApi, server_options
+from pipeline.cli.server_api import EXIT_UNSUCCESSFUL, Forbidden, ServerApi, server_options
 from pipeline.cli.terminal import duration, moment, print_indented, print_json, print_line, print_table
 from pipeline.core.bottleneck import Finding
 from pipeline.http.routes.notices import NoticeReply, NoticesReply
+from pipeline.http.routes.server_routes import PipelinesReply
 from pipeline.http.routes.status import StageReply, StagesReply
 
 _NOTICES_SHOWN = 5
@@ -31,13 +34,19 @@ _HEADINGS = (
 def status(server: ServerApi, as_json: bool) -> None:
     """Show whether the server is ready, how each stage is doing, the bottleneck, and the last notices.
 
-    It exits with 0 if the server is ready, 5 if it is not, and 3 if none answers.
+    It exits with 0 if the server is ready, 5 if it is not, and 3 if none answers. For a server of several
+    pipelines it shows a line for each, and 5 says that one of them is not ready.
     """
-    stages, notices = server.request("GET", "/stages"), server.request("GET", "/notices")
-    reply, told = server.read(stages, StagesReply), server.read(notices, NoticesReply)
+    if (listed := server.pipelines()) is not None:
+        _show_pipelines(listed, as_json=as_json)
+        return
+    stages, told = server.request("GET", "/stages"), NoticesReply([])
+    reply = server.read(stages, StagesReply)
+    with contextlib.suppress(Forbidden):  # It is a team's key.
+        told = server.read(server.request("GET", "/notices"), NoticesReply)
     reason = server.why_not_ready()
     if as_json:
-        print_json({"ready": reason is None, "reason": reason, **stages.json(), **notices.json()})
+        print_json({"ready": reason is None, "reason": reason, **stages.json(), **msgspec.to_builtins(told)})
     else:
         print_line("Ready." if reason is None else f"Not ready. {reason}")
         print_line()
@@ -45,6 +54,17 @@ def status(server: ServerApi, as_json: bool) -> None:
         _show_finding(reply.bottleneck)
         _show_notices(told.notices)
     if reason is not None:
+        raise click.exceptions.Exit(EXIT_UNSUCCESSFUL)
+
+
+def _show_pipelines(listed: PipelinesReply, *, as_json: bool) -> None:
+    is_ready = all(own.state in ("ready", "unloaded") for own in listed.pipelines)
+    if as_json:
+        print_json({"ready": is_ready, **msgspec.to_builtins(listed)})
+    else:
+        rows = ((own.name, own.state, own.workers, own.unfinished, own.detail) for own in listed.pipelines)
+        print_table(("PIPELINE", "STATE", "WORKERS", "UNFINISHED", "DETAIL"), rows)
+    if not is_ready:
         raise click.exceptions.Exit(EXIT_UNSUCCESSFUL)
 
 

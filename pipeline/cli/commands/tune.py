@@ -5,7 +5,7 @@ from pathlib import Path
 import click
 import msgspec
 
-from pipeline.cli.arguments import folder_argument
+from pipeline.cli.arguments import folder_argument, pipeline_option
 from pipeline.core.config import StageConfig
 from pipeline.processes.supervisor_setup import measure, read_folder
 from pipeline.stage.batching.batcher import Batcher, Profile
@@ -13,16 +13,17 @@ from pipeline.stage.batching.batcher import Batcher, Profile
 
 @click.command(epilog="Example: pipeline tune my-model --again")
 @folder_argument
+@pipeline_option
 @click.option("--again", is_flag=True, help="Forget what was learnt, and measure on the example.")
 @click.option(
     "--memory", is_flag=True, help="Also find the largest batch that fits in memory, and keep it as a ceiling."
 )
-def tune(path: Path, again: bool, memory: bool) -> None:
+def tune(path: Path, pipeline: str | None, again: bool, memory: bool) -> None:
     """Show what a batch costs in each stage, and why it has its batch size.
 
     This is what the stages have learnt from traffic. If they have not run yet, they are measured on the example.
     """
-    folder, config = read_folder(path)
+    folder, config = read_folder(path, pipeline)
     learnt, probes = measure(folder, config, again=again, memory=memory)
     for sequence, (name, stage) in enumerate(config.stages.items()):
         _show(name, stage, sequence, msgspec.json.decode(learnt.get(name, "{}"), type=Profile))

@@ -4,13 +4,14 @@ from pathlib import Path
 
 import click
 
-from pipeline.cli.arguments import PATH, folder_argument, stage_named
-from pipeline.core.stage_discovery import find_folder
+from pipeline.cli.arguments import PATH, folder_argument, pipeline_option, stage_named
+from pipeline.core.settings.listing import find_pipeline
 from pipeline.processes.stage_supervisor import WorkerOptions, run_on_index, run_remotely
 
 
 @click.command(epilog="Example: pipeline worker my-model --stage predictor_2 --connect ws://server:8080")
 @folder_argument
+@pipeline_option
 @click.option("--stage", metavar="NAME", required=True, help="As its file is named, such as predictor_2.")
 @click.option("--workers", type=click.IntRange(1, 1024), help="Processes. The default is the stage's `workers`, or 1.")
 @click.option(
@@ -32,6 +33,7 @@ from pipeline.processes.stage_supervisor import WorkerOptions, run_on_index, run
 @click.option("--log-format", metavar="[text|json]", help="The default is text.")
 def worker(
     path: Path,
+    pipeline: str | None,
     stage: str,
     workers: int | None,
     connect: str | None,
@@ -46,7 +48,7 @@ def worker(
 
     A wrong key exits with 1, and an unknown stage or an outdated protocol with 2.
     """
-    folder = find_folder(path)
+    folder = find_pipeline(path, pipeline)
     options = WorkerOptions(folder, flags, stage_named(stage, folder), workers, ahead, ready_file, watch)
     if connect is not None:
         run_remotely(options, connect, reconnects=not no_reconnect, ca_file=ca_file)

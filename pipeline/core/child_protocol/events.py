@@ -28,6 +28,8 @@ class Notice(Struct, frozen=True, tag=True):
     text: str
     source: str = ""
     """If it is not the child's own."""
+    pipeline: str | None = None
+    """From a process that serves them all: the one that it concerns."""
 
 
 class Quitting(Struct, frozen=True, tag=True):
@@ -38,7 +40,9 @@ class Quitting(Struct, frozen=True, tag=True):
 
 
 class Drained(Struct, frozen=True, tag=True):
-    """No caller is waiting any more."""
+    """No caller is waiting for that pipeline any more, or from the gateway, no worker is connected to it."""
+
+    pipeline: str
 
 
 class Dismissed(Struct, frozen=True, tag=True):

@@ -23,6 +23,7 @@ class Link:
     def __init__(self) -> None:
         self._events, shared_status = map(int, sys.argv[1:])
         os.set_inheritable(self._events, False)
+        self.spec_version = -1
         self._sending = threading.RLock()  # A predictor's threads may give notices.
         self.shared_status = SharedStatus.mapped(shared_status)
         os.close(shared_status)
@@ -40,10 +41,22 @@ class Link:
 
     def spec(self, kind: type[Spec]) -> Spec:
         """Afterwards the standard input is empty, also for a program that opens /dev/stdin anew."""
-        spec = decode_spec(sys.stdin.buffer.read(), kind)
+        self._spec_file = os.dup(0)
         with open(os.devnull, "rb") as nothing:
             os.dup2(nothing.fileno(), 0)
+        while (spec := self.newer_spec(kind)) is None:
+            time.sleep(0.001)
         return spec
+
+    def newer_spec(self, kind: type[Spec]) -> Spec | None:
+        """The supervisor takes it to be in force once `shared_status.applied_version` says so."""
+        if (version := self.shared_status.spec_version) == self.spec_version or version % 2:
+            return None
+        data = os.pread(self._spec_file, os.fstat(self._spec_file).st_size, 0)
+        if self.shared_status.spec_version != version:
+            return None
+        self.spec_version = version
+        return decode_spec(data, kind)
 
     def send(self, event: Event) -> None:
         with self._sending, open(self._events, "wb", closefd=False) as pipe:

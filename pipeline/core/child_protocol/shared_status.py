@@ -32,6 +32,8 @@ class SharedStatus(ctypes.Structure):
     is_serving: bool
     is_hung: bool
     """One of several calls is past its timeout, and the others have had their chance to end."""
+    applied_version: int
+    """That of the spec which is in force."""
 
     # The supervisor writes these.
     order: int
@@ -40,6 +42,8 @@ class SharedStatus(ctypes.Structure):
     """An earlier stage is not ready yet, so the example in the index may be an old one."""
     is_on_standby: bool
     """In a reload, it may not serve until the new code has loaded in every stage."""
+    spec_version: int
+    """It rises before the spec is replaced, and again afterwards, so it is odd meanwhile."""
 
     @classmethod
     def mapped(cls, descriptor: int) -> Self:

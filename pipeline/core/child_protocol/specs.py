@@ -1,4 +1,4 @@
-"""What a child is told when it starts. It reads its spec from standard input."""
+"""What a child is told when it starts. It reads its spec from standard input, where a newer one may replace it."""
 
 import json
 from typing import Literal, TypeAlias, TypeVar
@@ -9,7 +9,8 @@ from msgspec import Struct
 from pipeline.core.config import Config, StageConfig
 
 Spec = TypeVar("Spec")
-Task: TypeAlias = Literal["debug", "check", "tune", "probe"]
+Task: TypeAlias = Literal["debug", "check", "tune", "probe", "resume"]
+"""With `resume`, inputs wait for a stage that was unloaded, and it leaves the example out."""
 
 
 class Ranks(Struct, frozen=True):
@@ -64,9 +65,36 @@ class WorkerSpec(Struct, frozen=True):
         return self.config.stages[self.stage_name]
 
 
-class HttpSpec(Struct, frozen=True):
+class ServedPipeline(Struct, frozen=True):
+    """One of a server's pipelines. A lone one has the empty name."""
+
     config: Config
     code: str
+    state: Literal["opening", "serving", "draining", "stopping", "failed"]
+    """While it is draining, the callers who wait still get their answers. Then its workers stop."""
+    run: str = ""
+    """Differs each time that it is opened, and is empty while its index may not be used."""
+    supervisor: str = ""
+    """The name of its supervisor's lock."""
+    problem: str = ""
+    on_demand: tuple[str, ...] = ()
+    """The stages that count as ready with no worker, since they are loaded when an input comes."""
+    wanted: dict[str, int] = {}
+    """The workers that each stage should have, unless that is its `workers`."""
+    is_resting: bool = False
+    """It has no worker and no unfinished job."""
+
+    def workers_wanted(self, stage: str) -> int:
+        return self.wanted.get(stage, self.config.stages[stage].workers)
+
+
+class ServerSpec(Struct, frozen=True):
+    config: Config
+    """The server's own keys. For a lone pipeline they are the same as its `config`."""
+    pipelines: dict[str, ServedPipeline]
+
+
+class HttpSpec(ServerSpec, frozen=True):
     listener: int
     owner_listener: int
     """A Unix socket that only the folder's owner can open."""
@@ -76,12 +104,8 @@ class HttpSpec(Struct, frozen=True):
     """What starts the process for the folder's own metrics."""
 
 
-class GatewaySpec(Struct, frozen=True):
-    config: Config
-    code: str
+class GatewaySpec(ServerSpec, frozen=True):
     name: str
-    supervisor: str
-    """The name of its supervisor's lock."""
     listener: int
 
 

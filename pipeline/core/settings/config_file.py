@@ -8,11 +8,12 @@ from pathlib import Path
 from yaml import MappingNode, Node, ScalarNode, SequenceNode
 
 from pipeline.core.errors import SetupError
-from pipeline.core.settings import yaml_nodes
+from pipeline.core.settings import value_parsers, yaml_nodes
 from pipeline.core.settings.keys import (
     Given,
     Key,
     KeyPath,
+    Named,
     Section,
     Setting,
     flatten,
@@ -26,6 +27,8 @@ from pipeline.core.stage_discovery import CONFIG_FILE, Folder
 _LARGEST = 1_000_000
 _DEEPEST = 4
 """As in stages.predictor_1.env.NAME."""
+
+_KEEP_CASE = ("teams",), ("pipelines",)
 
 Entries = dict[str, tuple[Node, Node]]
 """A mapping's key and value nodes, by the key's plain spelling."""
@@ -48,20 +51,22 @@ def read_file(
     return reader.settings, reader.variables
 
 
+def written_keys(root: Path) -> dict[str, str]:
+    """The top-level keys that the folder's file gives a value, with where each stands."""
+    reader = _Reader(root / CONFIG_FILE, {}, {})
+    try:
+        node = reader.compose() if reader.file.is_file() else None
+    except OSError:
+        return {}  # Reading its settings gives the error.
+    entries = reader.entries(node) if isinstance(node, MappingNode) else {}
+    return {name: reader.where(key) for name, (key, value) in entries.items() if not yaml_nodes.is_null(value)}
+
+
 def written_values(folder: Folder) -> Iterator[tuple[KeyPath, str]]:
     """Every value of a file that has been read, with the keys above it, and before its variables are replaced."""
     file = Path(folder.root, CONFIG_FILE)
     reader = _Reader(file, {}, {})
-
-    def walk(path: KeyPath, node: Node | None) -> Iterator[tuple[KeyPath, str]]:
-        if isinstance(node, MappingNode) and len(path) < _DEEPEST:
-            for name, (_, value) in reader.entries(node).items():
-                yield from walk((*path, name), value)
-        for item in node.value if isinstance(node, SequenceNode) else [node]:
-            if isinstance(item, ScalarNode):
-                yield path, item.value
-
-    return walk((), reader.compose() if file.exists() else None)
+    return reader.values((), reader.compose() if file.exists() else None)
 
 
 def _refuse_misnamed(path: Path) -> None:
@@ -116,14 +121,44 @@ class _Reader:
             if member is None:
                 raise SetupError(f"{self.where(key_node)}: {self.unknown(path, schema, name, value)}")
             if (*path, name) in self.unread:
-                items = value.value if isinstance(value, SequenceNode) else [value]
                 self.variables.update(
-                    v for item in items if isinstance(item, ScalarNode) for v in yaml_nodes.references(item.value)
+                    v for _, text in self.values((*path, name), value) for v in yaml_nodes.references(text)
                 )
-            elif not isinstance(member, Key):
-                self.section((*path, name), member, value)
-            elif not (member.optional and yaml_nodes.is_null(value)):
-                self.settings[*path, name] = self.setting((*path, name), member, value)
+            else:
+                self.member((*path, name), member, value)
+
+    def member(self, path: KeyPath, member: Key | Named | Section, node: Node) -> None:
+        if isinstance(member, Named):
+            self.named(path, member, node)
+        elif not isinstance(member, Key):
+            self.section(path, member, node)
+        elif not (member.optional and yaml_nodes.is_null(node)):
+            self.settings[path] = self.setting(path, member, node)
+
+    def named(self, path: KeyPath, member: Named, node: Node) -> None:
+        """An entry that is a section gets a setting too, which says where it stands."""
+        self.refuse_tag(node)
+        if yaml_nodes.is_null(node):
+            return
+        if not isinstance(node, MappingNode):
+            line = "name: folder" if isinstance(member.each, Key) else "name: {key: value}"
+            raise SetupError(f"{self.where(node)}: {path[0]} expects lines of `{line}`; got {_kind(node)}.")
+        seen: dict[str, str] = {}
+        for name, (key_node, value) in self.entries(node, folds=False).items():
+            where = self.where(key_node)
+            parse(path, Key(value_parsers.url_name), Given(name, where, quoted(name)))
+            if (other := seen.setdefault(name.lower(), name)) != name:
+                raise SetupError(f"{where}: {path[0]}.{name} differs from {other} only in case; rename one.")
+            self.settings[*path, name] = Setting(None, where)
+            self.member((*path, name), member.each, value)
+
+    def values(self, path: KeyPath, node: Node | None) -> Iterator[tuple[KeyPath, str]]:
+        if isinstance(node, MappingNode) and len(path) < _DEEPEST:
+            for name, (_, value) in self.entries(node, folds=path not in _KEEP_CASE).items():
+                yield from self.values((*path, name), value)
+        for item in node.value if isinstance(node, SequenceNode) else [node]:
+            if isinstance(item, ScalarNode):
+                yield path, item.value
 
     def entries(self, node: MappingNode, depth: int = 0, *, folds: bool = True) -> Entries:
         """Applies `<<`. Each mapping is worked out once, or merges of merges would take exponential time."""
@@ -212,7 +247,7 @@ class _Reader:
     def unknown(self, path: KeyPath, schema: Section, name: str, value: Node) -> str:
         keys = flatten(self.schema)
         homes = [other[: other.index(name)] for other in keys if name in other]
-        if homes:
+        if homes and path[:1] != ("teams",):
             home = f"under {'.'.join(homes[0])}" if homes[0] else "at the top level, not indented"
             return (
                 f"{name} belongs {'under the name of one stage, in stages' if name in ('gather', 'after') else home}."

@@ -19,9 +19,12 @@ def variable_for(path: KeyPath) -> str:
 
 
 def read_variables(
-    environ: Mapping[str, str], schema: Section, named: Collection[str], unread: Collection[KeyPath]
+    environ: Mapping[str, str], schema: Section, named: Collection[str], unread: Collection[KeyPath], *, any_stage: bool
 ) -> dict[KeyPath, Setting]:
-    """`named` are the variables that the file reads as `${NAME}`, which may be called anything."""
+    """`named` are the variables that the file reads as `${NAME}`, which may be called anything.
+
+    With `any_stage`, a variable may be for a stage that only another pipeline of the server has.
+    """
     keys = flatten(schema)
     paths = {variable_for(path).removeprefix(PREFIX): path for path in keys}
     settings: dict[KeyPath, Setting] = {}
@@ -33,7 +36,10 @@ def read_variables(
         if path is None:
             # A remote worker learns the names of the other stages only from its server.
             is_unread = ("stages",) in unread and name.startswith(f"{PREFIX}STAGES_")
-            if name not in named and name != WORKER_KEY and not is_unread:
+            is_others = (
+                any_stage and re.sub(r"PREDICTOR(_[0-9]+)?", "DEFAULT", name.removeprefix(PREFIX), count=1) in paths
+            )
+            if name not in named and name != WORKER_KEY and not (is_unread or is_others):
                 _refuse_near_miss(name, paths)
         # Compose and Helm pass on a variable that has no value as an empty one.
         elif path[:1] not in unread and path not in unread and (text.strip() or keys[path].secret):

@@ -6,7 +6,7 @@ from functools import partial
 
 from msgspec import Struct
 
-from pipeline.core.config import MOST_CONCURRENCY
+from pipeline.core.config import MOST_CONCURRENCY, MOST_WORKERS
 from pipeline.core.errors import SetupError
 from pipeline.core.settings import address_parsers, value_parsers
 from pipeline.core.stage_discovery import Folder
@@ -26,7 +26,21 @@ class Key(Struct, frozen=True):
     """In the file it may be a section, whose entries are the items `name=value`."""
 
 
-Section = dict[str, "Key | Section"]
+class Named(Struct, frozen=True):
+    """A section whose entries the user names. Only the file can set it, since CI systems set PIPELINE_TEAM."""
+
+    each: "Key | Section"
+
+
+Section = dict[str, "Key | Named | Section"]
+
+SERVER_KEYS = (
+    *("host", "port", "open", "root_path", "api_keys", "worker_keys", "worker_socket", "cors_origins", "drain"),
+    *("webhook_hosts", "webhook_secret", "notice_webhook", "log_format", "teams", "pipelines"),
+)
+"""With several pipelines, these stand only in the top file."""
+STORAGE_KEYS = ("state", "index", "durability")
+"""These may stand in either, and all others only in a pipeline's own."""
 
 
 class Given(Struct, frozen=True):
@@ -47,7 +61,9 @@ class Setting(Struct, frozen=True):
 def schema(folder: Folder) -> Section:
     duration_or_zero = partial(value_parsers.duration, zero=True)
     stage: Section = {
-        "workers": Key(partial(value_parsers.whole, least=0, most=1024)),
+        "workers": Key(partial(value_parsers.whole, least=0, most=MOST_WORKERS)),
+        "max_workers": Key(partial(value_parsers.whole, most=MOST_WORKERS), optional=True),
+        "unload_after": Key(value_parsers.duration_or_never, optional=True),
         "batch_size": Key(partial(value_parsers.auto_or, parse=value_parsers.whole)),
         "max_batch_size": Key(value_parsers.whole),
         "max_wait": Key(partial(value_parsers.auto_or, parse=duration_or_zero)),
@@ -95,13 +111,26 @@ def schema(folder: Folder) -> Section:
             "values": Key(value_parsers.whole),
         },
         "stages": dict.fromkeys(("default", *folder.stages), stage),
+        "pipelines": Named(Key(value_parsers.path)),
+        "teams": Named(
+            {
+                "keys": Key(address_parsers.api_key, many=True, secret=True),
+                "key_file": Key(value_parsers.path, optional=True),
+                "share": Key(value_parsers.share),
+                "queued": Key(value_parsers.whole, optional=True),
+                "rate_limit": Key(value_parsers.team_rate, optional=True),
+                "pipelines": Key(value_parsers.url_name, many=True, optional=True),
+            }
+        ),
     }
 
 
 def flatten(section: Section, above: KeyPath = ()) -> dict[KeyPath, Key]:
+    """Without the sections that are `Named`."""
     keys: dict[KeyPath, Key] = {}
     for name, member in section.items():
-        keys |= {(*above, name): member} if isinstance(member, Key) else flatten(member, (*above, name))
+        if not isinstance(member, Named):
+            keys |= {(*above, name): member} if isinstance(member, Key) else flatten(member, (*above, name))
     return keys
 
 

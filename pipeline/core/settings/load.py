@@ -11,9 +11,23 @@ from pipeline.core.config import Config, Limits, StageConfig
 from pipeline.core.errors import SetupError
 from pipeline.core.graph import Graph, GraphError
 from pipeline.core.settings.address_parsers import is_loopback
-from pipeline.core.settings.config_file import read_file
+from pipeline.core.settings.config_file import read_file, written_keys
 from pipeline.core.settings.environment import read_variables
-from pipeline.core.settings.keys import Given, KeyPath, Section, Setting, flatten, parse_line, quoted, schema
+from pipeline.core.settings.keys import (
+    SERVER_KEYS,
+    STORAGE_KEYS,
+    Given,
+    KeyPath,
+    Section,
+    Setting,
+    flatten,
+    parse_line,
+    quoted,
+    schema,
+)
+from pipeline.core.settings.storage import listed_index, listed_state, state_folder
+from pipeline.core.settings.teams import read_teams
+from pipeline.core.sockets import SERVER_FOLDER
 from pipeline.core.stage_discovery import CONFIG_FILE, Folder
 
 Settings = Mapping[KeyPath, Setting]
@@ -49,21 +63,30 @@ def load_config(
 def _load(
     folder: Folder, flags: Mapping[str, object], environ: Mapping[str, str], unread: Collection[KeyPath]
 ) -> Config:
-    keys = schema(folder)
-    from_file, named = read_file(folder, keys, environ, unread)
-    settings = from_file | read_variables(environ, keys, named, unread)
-    settings |= {(name,): _read_flag(name, str(value), keys) for name, value in flags.items() if value is not None}
-    top = _section(settings)
-    top["state"] = _state(settings, folder, environ)
-    if "worker_socket" in top:
-        top["worker_socket"] = os.path.join(folder.root, os.path.expanduser(top["worker_socket"]))
+    keys, top = schema(folder), Folder(folder.top, folder.top, ()) if folder.top else folder
+    own, named = _read_file(folder, environ, unread)
+    for_all, named_for_all = _read_file(top, environ, unread) if folder.top else (own, named)
+    variables = read_variables(
+        environ, keys, named | named_for_all, unread, any_stage=bool(folder.top) or not folder.stages
+    )
+    for_all = for_all | variables
+    for_all |= {(name,): _read_flag(name, str(value), keys) for name, value in flags.items() if value is not None}
+    settings = own | for_all
+    values: dict[str, Any] = _section(settings) | {"state": state_folder(settings.get(("state",)), top, environ)}
+    if folder.top:
+        values |= _as_listed(folder, own, for_all, environ)
+    if "worker_socket" in values:
+        values["worker_socket"] = os.path.join(top.root, os.path.expanduser(values["worker_socket"]))
     config = Config(
-        **top,
+        **values,
         limits=Limits(**_section(settings, "limits")),
         stages={name: _stage(settings, name) for name in folder.stages},
+        pipelines=_section(settings, "pipelines"),
     )
-    _check_graph(config, settings)
-    if not (is_loopback(config.host) or config.api_keys or config.open):
+    config = replace(config, teams=read_teams(settings, config, top.root))
+    if folder.stages:
+        _check_graph(config, settings)
+    if not (is_loopback(config.host) or config.has_keys or config.open):
         raise SetupError(
             f"{settings['host',].where}: other machines can reach host {config.host}, and there are no keys. "
             f"Set api_keys in {CONFIG_FILE} (or PIPELINE_API_KEYS), or let anyone in with `open: true` "
@@ -77,8 +100,39 @@ def _load(
     return config
 
 
+def _read_file(
+    folder: Folder, environ: Mapping[str, str], unread: Collection[KeyPath]
+) -> tuple[dict[KeyPath, Setting], set[str]]:
+    keys = schema(folder)
+    for key, where in written_keys(Path(folder.root)).items() if folder.top or not folder.stages else ():
+        if folder.top and key in SERVER_KEYS:
+            raise SetupError(
+                f"{where}: {key} is a key of the server, and this folder is served as {folder.name}; "
+                f"move it to {Path(folder.top, CONFIG_FILE)}."
+            )
+        if not folder.top and key in keys and key not in (*SERVER_KEYS, *STORAGE_KEYS):
+            raise SetupError(
+                f"{where}: {key} is a key of one pipeline; move it to the {CONFIG_FILE} in that one's folder."
+            )
+    return read_file(folder, keys, environ, unread)
+
+
+def _as_listed(folder: Folder, own: Settings, for_all: Settings, environ: Mapping[str, str]) -> dict[str, object]:
+    """Where a listed pipeline's own file says how its jobs are kept, that counts above what is said for all."""
+    prefix = for_all["root_path",].value if ("root_path",) in for_all else ""
+    values: dict[str, object] = {"listed_as": folder.name, "root_path": f"{prefix}/pipelines/{folder.name}"}
+    if ("index",) in for_all:
+        values["index"] = listed_index(for_all["index",], folder.name)
+    values |= {key: own[key,].value for key in STORAGE_KEYS if (key,) in own}
+    if ("state",) in own:
+        return values | {"state": state_folder(own["state",], folder, environ)}
+    return values | {"state": listed_state(for_all.get(("state",)), folder, environ)}
+
+
 def state_of(folder: Folder) -> Path:
-    return Path(load_config(folder, {}, os.environ, ["state"]).state)
+    """The folder with the lock and the sockets of the supervisor that serves it."""
+    state = Path(load_config(folder, {}, os.environ, ["state"]).state)
+    return state if folder.stages else state / SERVER_FOLDER
 
 
 def concurrency_with_ranks(stage: str, concurrency: int, ranks: int) -> str:
@@ -104,6 +158,14 @@ def _stage(settings: Settings, name: str) -> StageConfig:
     if stage.concurrency > 1 and stage.ranks > 1:
         where = settings["stages", name if "concurrency" in own else "default", "concurrency"].where
         raise SetupError(f"{where}: {concurrency_with_ranks(name, stage.concurrency, stage.ranks)}")
+    if stage.max_workers is not None and stage.max_workers < stage.workers:
+        if "max_workers" in own or "workers" not in own:
+            where = settings["stages", name if "max_workers" in own else "default", "max_workers"].where
+            raise SetupError(
+                f"{where}: max_workers is {stage.max_workers}, below the workers of {name}, {stage.workers}; "
+                "raise the one, or lower the other."
+            )
+        stage = replace(stage, max_workers=None)
     if stage.batch_size is None or stage.batch_size <= stage.max_batch_size:
         return stage
     more_specific = "batch_size" in own and "max_batch_size" not in own
@@ -129,28 +191,3 @@ def _check_graph(config: Config, settings: Settings) -> None:
         Graph(config.stages)
     except GraphError as error:
         raise SetupError(f"{given[error.stage].where}: {error}") from None
-
-
-def _state(settings: Settings, folder: Folder, environ: Mapping[str, str]) -> str:
-    setting = settings.get(("state",))
-    if setting is None:
-        return os.path.join(folder.root, Config().state)
-    text = str(setting.value)
-    if setting.where == "PIPELINE_STATE" and text.isalpha():
-        # A CI system's PIPELINE_STATE=RUNNING would start an empty index, and the stored jobs would seem lost.
-        raise SetupError(
-            f"PIPELINE_STATE is the bare word {quoted(text)}, which another program may have set; "
-            f"write ./{text} if that is the state folder, or unset it."
-        )
-    if text.partition("/")[0] == "~" and environ.get("HOME"):
-        text = environ["HOME"] + text[1:]
-    text = os.path.expanduser(text)
-    if text.startswith("~"):
-        raise SetupError(f"{setting.where}: state starts with a home folder that is unknown; write the whole path.")
-    state = os.path.abspath(os.path.join(folder.root, text))
-    if Path(folder.code).is_relative_to(os.path.realpath(state)):
-        raise SetupError(
-            f"{setting.where}: state is {state}, which holds the predictors. It is made private and hidden from git, "
-            "so give it a folder of its own, such as .pipeline."
-        )
-    return state

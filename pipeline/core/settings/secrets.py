@@ -1,14 +1,18 @@
 """Finds the environment variables that hold the settings' secrets, so that user code inherits only its own."""
 
+import contextlib
+import os
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 
+from pipeline.core.errors import SetupError
 from pipeline.core.settings import yaml_nodes
 from pipeline.core.settings.config_file import written_values
-from pipeline.core.settings.environment import WORKER_KEY, variable_for
+from pipeline.core.settings.environment import PREFIX, WORKER_KEY, variable_for
 from pipeline.core.settings.keys import KeyPath, flatten, schema
-from pipeline.core.stage_discovery import Folder
+from pipeline.core.settings.listing import listed_roots
+from pipeline.core.stage_discovery import CODE_FOLDER, Folder
 
 _CREDENTIAL = (
     r"(?i)(KEYS?|TOKEN|SECRETS?|PASSWORD|PASSWD|PASSPHRASE|CREDENTIALS?|(?<![A-Z])(AUTH|PASS|PW|PAT|DSN)|_PWD)(?![A-Z])"
@@ -25,17 +29,21 @@ _SECRET_PARTS = {
 class Secrets:
     def __init__(self, folder: Folder, environ: Mapping[str, str]) -> None:
         self._environ = environ
-        keys = {path for path, key in flatten(schema(folder)).items() if key.secret}
-        self._names = {WORKER_KEY, *map(variable_for, keys)}
+        self._keys = {path for path, key in flatten(schema(folder)).items() if key.secret}
+        self._names = {WORKER_KEY, *map(variable_for, self._keys)}
+        for_any_stage = "|".join(path[2].upper() for path in self._keys if path[0] == "stages")
+        self._names.update(filter(re.compile(f"{PREFIX}STAGES_.*_({for_any_stage})").fullmatch, environ))
         self._users: dict[str, set[KeyPath]] = defaultdict(set)
         """For each variable, the sections whose keys it sets."""
-        for path in keys:
+        for path in self._keys:
             self._users[variable_for(path)].add(path[:2])
         for path, text in written_values(folder):
             for name in yaml_nodes.references(text):
                 self._users[name].add(path[:2])
-            if path[:1] in keys or path[:3] in keys:
-                self._names.update(self._secrets_in(path, text))
+            self._names.update(self._secrets_in(path, text))
+        for other in _others_of_its_server(folder):
+            with contextlib.suppress(SetupError, OSError):  # One pipeline's broken file must not stop another.
+                self._names.update(name for found in written_values(other) for name in self._secrets_in(*found))
 
     def environment(self, stage: str | None = None) -> dict[str, str]:
         """What a stage inherits, or without one, a process that has no secrets of its own."""
@@ -44,6 +52,9 @@ class Secrets:
         return {name: value for name, value in self._environ.items() if name not in withheld}
 
     def _secrets_in(self, path: KeyPath, text: str) -> Iterator[str]:
+        is_teams_key = path[:1] + path[2:] == ("teams", "keys")
+        if not (is_teams_key or path[:1] in self._keys or (*path[:1], "default", *path[2:3]) in self._keys):
+            return
         key = path[2] if path[0] == "stages" else path[0]
         text, places = self._expanded(text)
         parts = [
@@ -69,3 +80,11 @@ class Secrets:
             text += before + value
             places.append((name, len(text) - len(value), len(text)))
         return text + written, places
+
+
+def _others_of_its_server(folder: Folder) -> list[Folder]:
+    if folder.stages and not folder.top:
+        return []
+    top = Folder(folder.top, folder.top, ()) if folder.top else folder
+    roots = [os.path.dirname(root) if os.path.basename(root) == CODE_FOLDER else root for root in listed_roots(top)]
+    return [top, *(Folder(root, root, ()) for root in {*roots, *listed_roots(top)})]

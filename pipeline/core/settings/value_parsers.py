@@ -11,6 +11,7 @@ from decimal import Decimal
 from typing import TypeVar
 
 from pipeline.core.config import Rate
+from pipeline.core.teams import TeamRate
 
 T = TypeVar("T")
 
@@ -54,15 +55,38 @@ def duration(text: str, zero: bool = False) -> float:
 
 
 def rate(text: str) -> Rate | None:
-    if (folded := _folded(text)) == "none":
+    if (parts := _rate_parts(text)) is None:
         return None
-    if match := re.fullmatch(rf"\+?({_NUMBER}) ?(?:inputs?|(calls?))? ?(?:/|per ) ?([0-9.].*[a-z]|([a-z]+))", folded):
-        count, calls, period, bare_unit = match.groups()
-        seconds = _seconds(f"1{period}" if bare_unit else period)
-        if seconds and not _may_be_thousands(count) and seconds / _MOST_SECONDS <= Decimal(count) <= seconds * 10**9:
-            return Rate(float(seconds / Decimal(count)), calls is not None)
-    hint = ", with no comma, point or space between thousands" if re.search(r"[0-9][,.\s'][0-9]{3}", text) else ""
-    raise BadValueError(f"a rate above zero, of inputs as in 50/s, 3000/m or 100/h, or of calls as in 50 calls/s{hint}")
+    count, seconds, counts_calls = parts
+    return Rate(float(seconds / count), counts_calls)
+
+
+def team_rate(text: str) -> TeamRate | None:
+    if (parts := _rate_parts(text)) is None:
+        return None
+    if parts[2]:
+        raise BadValueError("a rate of inputs, as in 200/s or 10000/h, and not of calls")
+    return TeamRate(float(parts[0]), float(parts[1]))
+
+
+def share(text: str) -> float:
+    if (
+        re.fullmatch(_NUMBER, folded := _folded(text))
+        and not _may_be_thousands(folded)
+        and 0.01 <= float(folded) <= 1e4
+    ):
+        return float(folded)
+    raise BadValueError("a number from 0.01 to 10000, such as 2")
+
+
+def duration_or_never(text: str) -> float | None:
+    return None if _folded(text) == "never" else duration(text)
+
+
+def url_name(text: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._-]{0,47}", text := text.strip()):
+        raise BadValueError("a name of at most 48 ASCII letters, digits and ._- that starts with a letter or a digit")
+    return text
 
 
 def size(text: str) -> int:
@@ -140,6 +164,19 @@ def variable(text: str) -> tuple[str, str]:
 def _folded(text: str) -> str:
     """No number or word is long, and the patterns need not meet one that is."""
     return " ".join(text.lower().split()) if len(text) <= _LONGEST else ""
+
+
+def _rate_parts(text: str) -> tuple[Decimal, Decimal, bool] | None:
+    """So many in so many seconds, and whether they are calls."""
+    if (folded := _folded(text)) == "none":
+        return None
+    if match := re.fullmatch(rf"\+?({_NUMBER}) ?(?:inputs?|(calls?))? ?(?:/|per ) ?([0-9.].*[a-z]|([a-z]+))", folded):
+        count, calls, period, bare_unit = match.groups()
+        seconds = _seconds(f"1{period}" if bare_unit else period)
+        if seconds and not _may_be_thousands(count) and seconds / _MOST_SECONDS <= Decimal(count) <= seconds * 10**9:
+            return Decimal(count), seconds, calls is not None
+    hint = ", with no comma, point or space between thousands" if re.search(r"[0-9][,.\s'][0-9]{3}", text) else ""
+    raise BadValueError(f"a rate above zero, of inputs as in 50/s, 3000/m or 100/h, or of calls as in 50 calls/s{hint}")
 
 
 def _may_be_thousands(number: str) -> bool:

@@ -29,11 +29,15 @@ class _Loader(yaml.BaseLoader):
         return self._tidied[self.pointer + index]
 
 
-def compose(data: bytes, file: str) -> yaml.Node | None:
+def decoded(data: bytes) -> str:
     # Bytes of another encoding become U+FFFD, which is harmless in a comment and refused in a key or a value.
     text = data.decode(json.detect_encoding(data), errors="replace")
     # Files that were joined have byte-order marks inside, and DOS tools end a file with Ctrl-Z.
-    text = re.sub(r"\r*\n|\r", "\n", text.replace("\ufeff", "").rstrip("\x1a\0"))
+    return re.sub(r"\r*\n|\r", "\n", text.replace("\ufeff", "").rstrip("\x1a\0"))
+
+
+def compose(data: bytes, file: str) -> yaml.Node | None:
+    text = decoded(data)
     try:
         documents = [node for node in yaml.compose_all(text, _Loader) if not is_null(node)]
     except ReaderError as error:

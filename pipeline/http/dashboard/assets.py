@@ -3,22 +3,26 @@
 import base64
 import hashlib
 import re
-from functools import cache
+from collections.abc import Mapping
+from functools import cache, partial
 from importlib.resources import files
 
 from starlette.requests import Request
 from starlette.responses import Response
+from starlette.routing import Route
 
 FOLDER = "/_dashboard"
 """It starts with an underscore, so that `root_path: /dashboard` cannot be taken for it."""
 
 PAGES = {"/": "index.html", "/docs": "docs.html"}
+SERVER_PAGES = {"/": "pipelines.html"}
+"""Those at the top of a server of several pipelines."""
 NAMES = (
     *("main.js", "api.js", "api-key.js", "dom.js", "format.js", "theme.js", "plot.js", "overview.js", "stages.js"),
     *("lists.js", "send-form.js", "job-panel.js", "stage-timings.js", "chunks.js", "outputs.js", "files.js"),
     *("repeats.js", "base.css", "layout.css", "icon.svg"),
     *("graph.js", "graph-layout.js"),
-    *("schema.js", "fields.js", "docs.js", "docs.css"),
+    *("schema.js", "fields.js", "docs.js", "docs.css", "pipelines.js"),
 )
 
 _TYPES = {"html": "text/html", "js": "text/javascript", "css": "text/css", "svg": "image/svg+xml"}
@@ -28,18 +32,25 @@ _POLICY = (
 )
 
 
-async def serve(name: str, request: Request) -> Response:
-    body, headers = _load(name)
+def routes(pages: Mapping[str, str], *, is_listed: bool = False) -> list[Route]:
+    paths = {**pages, **{f"{FOLDER}/{name}": name for name in NAMES}}
+    return [Route(path, partial(_serve, name, is_listed and name in pages.values())) for path, name in paths.items()]
+
+
+async def _serve(name: str, is_listed: bool, request: Request) -> Response:
+    body, headers = _load(name, is_listed)
     if headers["ETag"] in request.headers.get("if-none-match", ""):
         return Response(None, 304, headers)
     return Response(body, 200, headers, _TYPES[name.rpartition(".")[2]])
 
 
 @cache
-def _load(name: str) -> tuple[bytes, dict[str, str]]:
+def _load(name: str, is_listed: bool) -> tuple[bytes, dict[str, str]]:
     body = (files(__package__) / "static" / name).read_bytes()
+    if is_listed:
+        body = body.replace(b'id="home" href="./" hidden', b'id="home" href="../../"')
     headers = {"ETag": f'"{_digest(body)}"', "Cache-Control": "no-cache", "X-Content-Type-Options": "nosniff"}
-    if name in PAGES.values():
+    if name.endswith(".html"):
         inline = " ".join(f"'sha256-{_digest(script)}'" for script in re.findall(rb"<script>(.*?)</", body, re.DOTALL))
         headers["Content-Security-Policy"] = _POLICY.format(inline=inline)
     return body, headers

@@ -1,6 +1,5 @@
 """The routes of the dashboard."""
 
-import asyncio
 import contextlib
 import time
 from functools import partial
@@ -15,6 +14,7 @@ from pipeline.core.errors import PipelineError
 from pipeline.core.graph import Graph
 from pipeline.core.jobs import ENDINGS
 from pipeline.core.stage_discovery import name_of
+from pipeline.http.auth import caller_of
 from pipeline.http.dashboard import assets, views
 from pipeline.http.dashboard.plot_points import EVERY_SECONDS, PlotHistory
 from pipeline.http.delivery.job_response import json_response
@@ -37,11 +37,10 @@ class DashboardRoutes:
         self._graph = Graph(service.config.stages)
         self._started_at = time.time()
         self._history = PlotHistory()
-        self._failures = views.Failures()
-        self._recording = asyncio.create_task(self._record())
+        self._failures: dict[int | None, views.Failures] = {}
+        service.start(self._record())
         self.routes = [
-            *(Route(path, partial(assets.serve, name)) for path, name in assets.PAGES.items()),
-            *(Route(f"{assets.FOLDER}/{name}", partial(assets.serve, name)) for name in assets.NAMES),
+            *assets.routes(assets.PAGES, is_listed=bool(service.config.listed_as)),
             Route(f"{assets.FOLDER}/overview", self.overview),
             Route(f"{assets.FOLDER}/jobs", self.jobs),
             Route(f"{assets.FOLDER}/failures", self.failures),
@@ -59,9 +58,13 @@ class DashboardRoutes:
             started_at=self._started_at,
             is_draining=service.is_draining,
             trouble=await storage_failure(service),
-            finding=find_bottleneck(snapshot.stages, service.config.stages),
-            stages=[views.stage_view(stage, self._graph.after(at)) for at, stage in enumerate(snapshot.stages)],
+            finding=find_bottleneck(snapshot.stages, service.config.stages, service.served.on_demand),
+            stages=[
+                views.stage_view(stage, self._graph.after(at), service.served.on_demand)
+                for at, stage in enumerate(snapshot.stages)
+            ],
             jobs={status: snapshot.counters.jobs[state] for state, status in ENDINGS.items()},
+            is_team=caller_of(request).confined_to is not None,
             points=self._history.after(after / 1000),
         )
         return _json(view)
@@ -71,15 +74,21 @@ class DashboardRoutes:
         ids = parameters.query(request.scope["query_string"], ["ids"]).get("ids", "").split(",")
         if len(ids) > _MOST_SUMMARIES:
             raise Problem(400, f"`ids` can name {_MOST_SUMMARIES} jobs, but it names {len(ids)}. Ask for fewer.")
-        found = await self._service.slow_reads.do(lambda jobs: jobs.read(ids, 0))
+        visible = await self._service.visible(caller_of(request), ids)
+        found = await self._service.slow_reads.do(lambda jobs: jobs.read(visible, 0))
         return _json([views.job(job, self._graph) for job in found])
 
     async def failures(self, request: Request) -> Response:
-        return _json(await self._service.slow_reads.do(self._failures.latest))
+        failures = self._failures.setdefault(team := caller_of(request).confined_to, views.Failures(team))
+        return _json(await self._service.slow_reads.do(failures.latest))
 
     async def form(self, request: Request) -> Response:
         sample = await self._service.slow_reads.do(lambda jobs: jobs.sample())
-        return _json(views.form(sample, name_of(self._service.code), self._service.config.limits.body))
+        return _json(
+            views.form(
+                sample, self._service.config.listed_as or name_of(self._service.code), self._service.config.limits.body
+            )
+        )
 
     async def _record(self) -> None:
         while True:
@@ -88,4 +97,4 @@ class DashboardRoutes:
                     lambda jobs: (jobs.snapshot(), jobs.job_times(self._history.job_times, _SAMPLED_JOBS))
                 )
                 self._history.add(time.time(), snapshot, times)
-            await asyncio.sleep(EVERY_SECONDS)
+            await self._service.pause(EVERY_SECONDS)

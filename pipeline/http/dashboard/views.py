@@ -1,6 +1,6 @@
 """Builds the JSON that only the dashboard reads. These shapes are not public, and change with the page."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import msgspec
@@ -44,6 +44,7 @@ class StageView(Struct):
     workers: list[WorkerView]
     functions: list[str]
     restarts: dict[str, int]
+    is_on_demand: bool
 
 
 class Overview(Struct):
@@ -55,6 +56,7 @@ class Overview(Struct):
     finding: Finding
     stages: list[StageView]
     jobs: dict[Status, int]
+    is_team: bool
     points: Sequence[Point]
 
 
@@ -112,11 +114,12 @@ def form(sample: Sample, folder: str, largest_body: int) -> FormView:
 class Failures:
     """Finding why a job failed reads all its results, so each is read once."""
 
-    def __init__(self) -> None:
+    def __init__(self, team: int | None) -> None:
+        self._team = team
         self._known: dict[tuple[str, float | None], FailureView | None] = {}
 
     def latest(self, jobs: Jobs) -> list[FailureView]:
-        listed = [job for status in _BAD_ENDINGS for job in jobs.page(status, None, _FAILURES_SHOWN).jobs]
+        listed = [job for status in _BAD_ENDINGS for job in jobs.page(status, None, _FAILURES_SHOWN, self._team).jobs]
         listed.sort(key=lambda job: job.finished_at or 0.0, reverse=True)
         shown = {(job.id, job.finished_at): job for job in listed[:_FAILURES_SHOWN]}
         self._known = {key: self._known.get(key) or _failure(jobs, job) for key, job in shown.items()}
@@ -139,7 +142,7 @@ def _failure(jobs: Jobs, job: Job) -> FailureView | None:
     return FailureView(job.id, job.status, job.finished_at, job.stages[stage], failure.code, message, count, job.total)
 
 
-def stage_view(stage: StageSnapshot, after: list[str]) -> StageView:
+def stage_view(stage: StageSnapshot, after: list[str], on_demand: Collection[str]) -> StageView:
     workers = [
         replace(msgspec.convert(worker, WorkerView, from_attributes=True), state=stage.state_of(worker))
         for worker in stage.workers
@@ -156,6 +159,7 @@ def stage_view(stage: StageSnapshot, after: list[str]) -> StageView:
         workers,
         functions,
         counters.restarts,
+        counters.name in on_demand,
     )
 
 

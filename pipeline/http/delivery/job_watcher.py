@@ -138,6 +138,9 @@ class JobWatcher:
         self._wake_subscribers(self._subscribers)
         self._answer(waiters)
 
+    def stop_listening(self) -> None:
+        self.loop.remove_reader(self._wakeups)
+
     def _on_wakeup(self) -> None:
         ids = self._jobs.updated_jobs()
         for heard in self._listeners.values():

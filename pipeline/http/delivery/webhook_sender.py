@@ -14,7 +14,6 @@ from typing import TYPE_CHECKING, TypeAlias
 import msgspec
 
 from pipeline.core.child_protocol.events import Notice
-from pipeline.core.child_protocol.link import Link
 from pipeline.core.errors import PipelineError
 from pipeline.core.jobs import RESULTS_A_READ, Job
 from pipeline.core.text import timestamp
@@ -43,9 +42,9 @@ _Source: TypeAlias = Callable[[], AsyncIterator[bytes]]
 
 
 class WebhookSender:
-    def __init__(self, service: Service, link: Link) -> None:
+    def __init__(self, service: Service) -> None:
         self._service = service
-        self._link = link
+        self._link = service.link
         self._sending: dict[str, asyncio.Task[None]] = {}
         self._in_flight: Counter[str] = Counter()
         self._clients: dict[tuple[str, str | None], httpx.AsyncClient] = {}
@@ -57,10 +56,22 @@ class WebhookSender:
         if service.config.webhook_hosts:
             service.watcher.on_update = self._wakeup.set
 
-    def wake(self) -> None:
-        self._wakeup.set()
-
     async def run(self) -> None:
+        self._service.start(self._look_now_and_then())
+        try:
+            await self._send_those_due()
+        finally:
+            for task in list(self._sending.values()):
+                task.cancel()
+            for client in self._clients.values():
+                await client.aclose()
+
+    async def _look_now_and_then(self) -> None:
+        while True:
+            self._wakeup.set()
+            await self._service.pause(1.0)
+
+    async def _send_those_due(self) -> None:
         was_failing = False
         while await self._wakeup.wait():
             self._wakeup.clear()
@@ -105,7 +116,7 @@ class WebhookSender:
                 renewing.cancel()
             del self._sending[webhook.id]
             self._in_flight -= Counter([webhook.receiver])
-            self.wake()
+            self._wakeup.set()
 
     def _report(self, webhook: Webhook, failure: str | None, *, is_last: bool) -> None:
         if failure is None:
@@ -113,10 +124,13 @@ class WebhookSender:
             return
         what = f"the webhook of {f'job {webhook.job}' if webhook.job else 'a notice'} to {webhook.receiver}"
         if is_last and webhook.job:
-            self._link.send(Notice(f"gave up {what}: {failure}"))
+            self._notify(f"gave up {what}: {failure}")
         elif webhook.receiver not in self._failing:
             self._failing.add(webhook.receiver)
-            self._link.send(Notice(f"{what} failed{'' if is_last else ', and will be tried again'}: {failure}"))
+            self._notify(f"{what} failed{'' if is_last else ', and will be tried again'}: {failure}")
+
+    def _notify(self, text: str) -> None:
+        self._link.send(Notice(text, pipeline=self._service.config.listed_as))
 
     async def _renew(self, webhook: Webhook) -> None:
         while True:

@@ -7,6 +7,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from pipeline.core.jobs import CANCEL_SECONDS, Status
+from pipeline.http.auth import caller_of
 from pipeline.http.delivery import job_response
 from pipeline.http.request import parameters
 from pipeline.http.service import Service
@@ -36,7 +37,7 @@ async def retry(service: Service, request: Request) -> Response:
     id = request.path_params["id"]
     if service.is_draining:
         raise unavailable("The server is draining, and reopens no jobs.")
-    await _write(service, lambda jobs: jobs.retry(id))
+    await _write(service, lambda jobs: jobs.retry(id, service.served.config.teams.values()))
     return await _reply(service, request)
 
 
@@ -48,7 +49,7 @@ async def list_jobs(service: Service, request: Request) -> Response:
         raise Problem(400, f"`status` must be one of {known}, but it is {quoted(status)}.")
     limit = parameters.whole_number("limit", query.get("limit", "100"), 1, LARGEST_PAGE)
     start = parameters.whole_number("cursor", query["cursor"]) if "cursor" in query else None
-    page = await service.slow_reads.do(lambda jobs: jobs.page(status, start, limit))
+    page = await service.slow_reads.do(lambda jobs: jobs.page(status, start, limit, caller_of(request).confined_to))
     reply = replies.JobPage(list(map(replies.summary, page.jobs)), None if page.next is None else str(page.next))
     media_type = _wanted_type(request)
     return Response(replies.encode(reply, media_type), media_type=media_type.decode())
@@ -64,7 +65,7 @@ async def _reply(service: Service, request: Request, seconds: float = 0) -> Resp
     job = await service.watcher.wait(request.path_params["id"], request.receive, seconds)
     if job is None:
         raise no_such_job()
-    is_owner = request.scope["is_owner"]
+    is_owner = caller_of(request).is_owner
     return await job_response.response_of(service, job, 200, _wanted_type(request), {}, tracebacks=is_owner)
 
 

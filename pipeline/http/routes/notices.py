@@ -7,6 +7,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from pipeline.core.text import timestamp
+from pipeline.http.auth import caller_of
 from pipeline.http.delivery.job_response import json_response
 from pipeline.http.service import Service
 
@@ -26,7 +27,7 @@ class NoticesReply(Struct):
 
 
 async def notices(service: Service, request: Request) -> Response:
-    shown = str if request.scope["is_owner"] else without_traceback
+    shown = str if caller_of(request).is_owner else without_traceback
     kept = await service.slow_reads.do(lambda jobs: jobs.notices())
     return json_response(NoticesReply([NoticeReply(timestamp(one.time), one.source, shown(one.text)) for one in kept]))
 

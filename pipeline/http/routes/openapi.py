@@ -37,7 +37,7 @@ _PROBLEMS = {
     413: "The body is past a limit of size, count or nesting.",
     415: "The type or the encoding is not supported.",
     422: "The body is no job, names an unknown function or webhook host, or reuses an Idempotency-Key.",
-    429: "The queue is full; see Retry-After.",
+    429: "The queue is full, or the team is past a quota; see Retry-After.",
     503: "The server is draining, is not ready, or cannot reach its index; see Retry-After.",
     507: "The disk is nearly full.",
 }
@@ -46,7 +46,7 @@ _WITHOUT_INDEX = ("live", "openapi")
 
 
 async def openapi(service: Service, request: Request) -> Response:
-    described = document(service.config)
+    described = document(service.served.config)
     with contextlib.suppress(Unavailable):  # The document still holds, with the predictors' types left open.
         add_types(described, service.config, await service.slow_reads.do(lambda jobs: jobs.schemas()))
     return json_response(described)
@@ -65,7 +65,7 @@ def document(config: Config) -> _Json:
         "openapi": "3.1.0",
         "info": {"title": "predictor-pipeline", "version": version("predictor-pipeline")},
         "servers": [{"url": config.root_path or "/"}],
-        "security": [{"apiKey": []}] if config.api_keys else [],
+        "security": [{"apiKey": []}] if config.has_keys else [],
         "paths": _paths(),
         "components": {"schemas": schemas, "securitySchemes": {"apiKey": {"type": "http", "scheme": "bearer"}}},
     }

@@ -1,5 +1,6 @@
 """The routes that report on the stages and on health, and the one that stops a worker."""
 
+from collections.abc import Iterable
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
@@ -11,6 +12,7 @@ from pipeline.core.counters import StageSnapshot
 from pipeline.core.graph import Graph
 from pipeline.core.jobs import ENDINGS
 from pipeline.core.records import Worker
+from pipeline.http.auth import caller_of
 from pipeline.http.delivery.job_response import json_response
 from pipeline.http.service import Service
 from pipeline.index.contract import DiskFull
@@ -46,6 +48,7 @@ class StageReply(Struct):
     restarts: Annotated[dict[str, int], Meta(description="Workers that have ever been replaced, by reason.")]
     delayed: Annotated[int, Meta(description="Waiting records that a Retry has put back for now.")] = 0
     after: Annotated[list[str], Meta(description="Its sources: earlier stages, or `input` for the job's input.")] = []
+    wanted_workers: Annotated[int, Meta(description="How many it should have now, on all machines together.")] = 0
 
 
 class StagesReply(Struct):
@@ -63,16 +66,16 @@ class Health(Struct):
 
 async def stages(service: Service, request: Request) -> Response:
     snapshot = await service.slow_reads.do(lambda jobs: jobs.snapshot())
-    bottleneck = find_bottleneck(snapshot.stages, service.config.stages)
+    bottleneck = find_bottleneck(snapshot.stages, service.config.stages, service.served.on_demand)
     graph = Graph(service.config.stages)
-    replies = [_stage_reply(stage, graph.after(at)) for at, stage in enumerate(snapshot.stages)]
+    replies = [_stage_reply(service, stage, graph.after(at)) for at, stage in enumerate(snapshot.stages)]
     return json_response(StagesReply(replies, bottleneck))
 
 
 async def stop_worker(service: Service, request: Request) -> Response:
-    config, id = service.config, request.path_params["id"]
+    config, id = service.served.config, request.path_params["id"]
     # `open` lets strangers use the model. A worker that one of them stopped would not come back by itself.
-    if config.open and not config.api_keys and not request.scope["is_owner"]:
+    if config.open and not config.has_keys and not caller_of(request).is_owner:
         raise Problem(403, "Only the owner can stop a worker of an open server; use its folder, or set api_keys.")
     if not await service.writes.do(lambda jobs: jobs.dismiss(id)):
         raise Problem(404, "There is no such worker. `/stages` and `pipeline workers list` give their ids.")
@@ -84,15 +87,25 @@ async def live(service: Service, request: Request) -> Response:
 
 
 async def ready(service: Service, request: Request) -> Response:
-    if service.is_draining:
-        raise unavailable("The server is draining.")
-    if trouble := await storage_failure(service):
-        raise unavailable(f"{trouble}.")
-    workers = await service.reads.do(lambda jobs: jobs.workers())
-    loaded = {worker.stage for worker in workers if worker.state == "ready"}
-    if lacking := [name for stage, name in enumerate(service.config.stages) if stage not in loaded]:
-        raise unavailable(f"No worker has loaded for {', '.join(lacking)}.")
+    if reason := await why_not_ready(service):
+        raise unavailable(reason)
     return json_response(Health("ok"))
+
+
+async def why_not_ready(service: Service) -> str | None:
+    if service.is_draining:
+        return "The server is draining."
+    if trouble := await storage_failure(service):
+        return f"{trouble}."
+    lacking = lacking_stages(service, await service.reads.do(lambda jobs: jobs.workers()))
+    return f"No worker has loaded for {', '.join(lacking)}." if lacking else None
+
+
+def lacking_stages(service: Service, workers: Iterable[Worker]) -> list[str]:
+    """One that was unloaded for want of work is not lacking."""
+    loaded = {worker.stage for worker in workers if worker.state == "ready"}
+    names = [name for stage, name in enumerate(service.config.stages) if stage not in loaded]
+    return [name for name in names if name not in service.served.on_demand]
 
 
 async def storage_failure(service: Service) -> str | None:
@@ -117,11 +130,12 @@ def _worker_reply(stage: StageSnapshot, worker: Worker) -> WorkerReply:
     )
 
 
-def _stage_reply(stage: StageSnapshot, after: list[str]) -> StageReply:
+def _stage_reply(service: Service, stage: StageSnapshot, after: list[str]) -> StageReply:
     loaded = next((worker for worker in stage.workers if worker.state == "ready"), None)
     return StageReply(
         name=stage.counters.name,
         after=after,
+        wanted_workers=service.served.workers_wanted(stage.counters.name),
         workers=[_worker_reply(stage, worker) for worker in stage.workers],
         depth=stage.waiting,
         delayed=stage.delayed,

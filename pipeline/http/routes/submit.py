@@ -7,6 +7,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from pipeline.core.jobs import Job
+from pipeline.http.auth import Caller
 from pipeline.http.delivery.job_response import has_only_invalid_inputs, response_of, wanted_type
 from pipeline.http.delivery.job_watcher import Waiter
 from pipeline.http.request import parameters
@@ -29,7 +30,7 @@ class Submitter:
 
     async def jobs(self, scope: Scope, headers: Headers, receive: Receive, send: Send) -> None:
         seconds = parameters.wait_seconds(scope["query_string"], headers)
-        waiter, media_type = await self._submit(headers, receive, seconds)
+        waiter, media_type = await self._submit(scope["caller"], headers, receive, seconds)
         job = unless_deleted(await waiter.answer)
         status = 200 if seconds and job.finished_at is not None else 202
         response = await response_of(self._service, job, status, media_type, {"location": self._location + job.id})
@@ -38,7 +39,7 @@ class Submitter:
     async def predict(self, scope: Scope, headers: Headers, receive: Receive, send: Send) -> None:
         if scope["query_string"] and parameters.query(scope["query_string"], ["wait"]):
             raise Problem(400, "/predict waits until the job ends; to wait for less, use POST /jobs?wait=SECONDS.")
-        waiter, media_type = await self._submit(headers, receive, None)
+        waiter, media_type = await self._submit(scope["caller"], headers, receive, None)
         await self.respond_when_ended(waiter, media_type, send, keyed=b"idempotency-key" in headers)
 
     async def respond_when_ended(self, waiter: Waiter, media_type: bytes, send: Send, *, keyed: bool) -> None:
@@ -64,6 +65,8 @@ class Submitter:
 
     def enqueue(
         self,
+        caller: Caller,
+        headers: Headers,
         submission: Submission,
         receive: Receive,
         seconds: float | None,
@@ -76,15 +79,25 @@ class Submitter:
         """With no `seconds`, the caller waits for the end, or gives the job up after `patience`."""
         service, waits = self._service, seconds is None
         job = build_job(
-            submission, service.config, waits=waits, key=key, fingerprint=digest, paths_as_text=paths_as_text
+            submission,
+            service.config,
+            waits=waits,
+            key=key,
+            fingerprint=digest,
+            paths_as_text=paths_as_text,
+            team=caller.team,
+            trace=service.spans.begin(headers) if service.spans else b"",
         )
         if service.is_draining:
             raise unavailable("The server is draining, and takes no new jobs.")
+        service.note_request()
         waiter = Waiter(service.watcher.loop.create_future(), receive, patience if waits else seconds)
         service.submit_batcher.submit(job, submission.size, waiter)
         return waiter
 
-    async def _submit(self, headers: Headers, receive: Receive, seconds: float | None) -> tuple[Waiter, bytes]:
+    async def _submit(
+        self, caller: Caller, headers: Headers, receive: Receive, seconds: float | None
+    ) -> tuple[Waiter, bytes]:
         key = parameters.idempotency_key(headers[b"idempotency-key"]) if b"idempotency-key" in headers else None
         submission = await self._service.bodies.read(headers, receive)
         files = self._service.files
@@ -94,7 +107,7 @@ class Submitter:
             if key is not None:
                 is_large = bool(drafts) or submission.size > LARGE_BYTES
                 digest = await in_thread_if(is_large, lambda: fingerprint(submission, files))
-            waiter = self.enqueue(submission, receive, seconds, key, digest)
+            waiter = self.enqueue(caller, headers, submission, receive, seconds, key, digest)
         except BaseException:
             files.discard(drafts)
             raise

@@ -20,9 +20,8 @@ from pipeline.http.auth import Address
 from pipeline.http.delivery import job_response
 from pipeline.http.delivery.job_watcher import Waiter
 from pipeline.http.errors import as_problem, response_for
+from pipeline.http.pipelines import OpenPipeline, Pipelines
 from pipeline.http.request.headers import Headers, merged
-from pipeline.http.routes.submit import Submitter
-from pipeline.http.service import Service
 from pipeline.jobs import replies
 from pipeline.jobs.body.content_type import declared_format
 from pipeline.jobs.body.parser import QUICK_BYTES
@@ -44,7 +43,7 @@ class Head(Struct, frozen=True, gc=False):
     media_type: bytes
 
 
-class Caller(Protocol):
+class Peer(Protocol):
     @property
     def server(self) -> Address | None: ...
 
@@ -59,40 +58,42 @@ class Caller(Protocol):
 
 
 class FastPath:
-    def __init__(self, service: Service) -> None:
-        self._service = service
-        self._submitter = Submitter(service)
-        self._access = service.access
+    def __init__(self, pipelines: Pipelines) -> None:
+        self._pipelines = pipelines
         self._tasks: set[asyncio.Task[None]] = set()
-        self.request_lines = tuple(
-            f"POST {path}/predict HTTP/1.1\r\n".encode() for path in ("", service.config.root_path)
-        )
 
-    def submit(self, caller: Caller, head: Head, body: bytes) -> bool:
-        """Returns whether it took the request. If so, it replies to the caller later."""
+    def pipeline_for(self, data: bytes) -> OpenPipeline | None:
+        """The one whose `/predict` a request is for."""
+        return self._pipelines.predict_lines.get(data[: max(0, data.find(b"\r\n", 0, LONGEST_HEAD))])
+
+    def submit(self, pipeline: OpenPipeline, peer: Peer, head: Head, body: bytes) -> bool:
+        """Returns whether it took the request. If so, it replies later."""
+        service = pipeline.service
         try:
-            self._access.admit(caller.server, head.headers, needs_key=True)
-            if (submission := self._service.bodies.decode_quickly(body, head.msgpack)) is None:
+            caller = self._pipelines.access.admit(peer.server, head.headers, needs_key=True)
+            if not caller.may_call(service.config.listed_as):
                 return False
-            waiter = self._submitter.enqueue(submission, caller.receive, None)
+            if (submission := service.bodies.decode_quickly(body, head.msgpack)) is None:
+                return False
+            waiter = pipeline.submitter.enqueue(caller, head.headers, submission, peer.receive, None)
         except Problem:
             return False
 
         def answer(future: "asyncio.Future[Job | None]") -> None:
             job = None if future.exception() else future.result()
             if job is not None and job.status == "succeeded" and job_response.is_small(job):
-                body = replies.encode(replies.in_full(job, self._service.config.root_path), head.media_type)
+                body = replies.encode(replies.in_full(job, service.config.root_path), head.media_type)
                 rest = b"content-type: %b\r\ncontent-length: %d\r\n\r\n%b" % (head.media_type, len(body), body)
-                caller.reply(b"HTTP/1.1 200 OK\r\n", rest)
+                peer.reply(b"HTTP/1.1 200 OK\r\n", rest)
             else:
-                task = asyncio.create_task(self._respond_when_ended(waiter, head, caller))
+                task = asyncio.create_task(self._respond_when_ended(pipeline, waiter, head, peer))
                 self._tasks.add(task)
                 task.add_done_callback(self._tasks.discard)
 
         waiter.answer.add_done_callback(answer)
         return True
 
-    async def _respond_when_ended(self, waiter: Waiter, head: Head, caller: Caller) -> None:
+    async def _respond_when_ended(self, pipeline: OpenPipeline, waiter: Waiter, head: Head, peer: Peer) -> None:
         status_line, headers, is_streamed = b"", b"", False
 
         async def send(message: Message) -> None:
@@ -104,19 +105,22 @@ class FastPath:
                 return
             body = message["body"]
             if is_streamed:
-                await caller.stream(b"", _CHUNK % (len(body), body))
+                await peer.stream(b"", _CHUNK % (len(body), body))
             elif is_streamed := "more_body" in message:
-                await caller.stream(status_line, headers + _CHUNKED + _CHUNK % (len(body), body))
+                await peer.stream(status_line, headers + _CHUNKED + _CHUNK % (len(body), body))
             else:
-                caller.reply(status_line, b"%b\r\n%b" % (headers, body))
+                peer.reply(status_line, b"%b\r\n%b" % (headers, body))
 
+        pipeline.service.requests += 1
         try:
-            await self._submitter.respond_when_ended(waiter, head.media_type, send, keyed=False)
+            await pipeline.submitter.respond_when_ended(waiter, head.media_type, send, keyed=False)
         except Exception as error:
             if problem := as_problem(error):
                 await response_for(problem)({"type": "http"}, waiter.receive, send)
+        finally:
+            pipeline.service.requests -= 1
         if is_streamed:
-            caller.end_stream()
+            peer.end_stream()
 
 
 def header_lines(*headers: tuple[bytes, bytes]) -> bytes:

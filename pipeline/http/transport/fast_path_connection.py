@@ -72,7 +72,7 @@ class FastPathConnection(Connection):
         super().data_received(data)
 
     def _try_fast_path(self, data: bytes) -> bool:
-        if self._is_mid_message or self.flow.write_paused or not data.startswith(self._fast_path.request_lines):
+        if self._is_mid_message or self.flow.write_paused or not (pipeline := self._fast_path.pipeline_for(data)):
             return False
         if self.cycle is not None and not self.cycle.response_complete:
             return False
@@ -86,7 +86,7 @@ class FastPathConnection(Connection):
             self._buffer = data
             self._was_active |= len(data) == end  # Only once, or a trickle could keep it here.
             return True
-        self._is_serving = self._fast_path.submit(self, head, data[end:])
+        self._is_serving = self._fast_path.submit(pipeline, self, head, data[end:])
         return self._is_serving
 
     async def receive(self) -> Message:

@@ -9,6 +9,7 @@ from typing import Any
 import psycopg
 from psycopg.conninfo import conninfo_attempts, conninfo_to_dict
 
+from pipeline.core.config import SEARCH_PATH
 from pipeline.core.errors import SetupError
 from pipeline.index.contract import Unavailable
 
@@ -49,7 +50,6 @@ SELECT pg_backend_pid() <> $2, current_setting('transaction_read_only') = 'on',
     count(set_config(key, value, pg_backend_pid() <> $2))
 FROM json_each_text($1) WHERE key <> 'synchronous_commit' OR current_setting(key) = 'off'
 """
-_SEARCH_PATH = re.compile(r"(?:^|\s)(?:-c\s*|--)search[_-]path=((?:\\.|\S)*)", re.IGNORECASE)
 _NO_ANSWER = (
     f"it accepted the connection, but gave no answer in {STALL_SECONDS} s (if it is a pooler, its database is down or "
     "its pool is full: use pool_mode = transaction, or raise default_pool_size)"
@@ -82,9 +82,12 @@ class Address:
         self._options: dict[str, Any] = {**_UNLESS_GIVEN, **given, "client_encoding": "UTF8"}
         self._settings = dict(_SETTINGS)
         # Poolers refuse `options`, or drop it.
-        for path in _SEARCH_PATH.findall(options := str(given.get("options", ""))):
+        for path in re.findall(SEARCH_PATH, options := str(given.get("options", ""))):
             self._settings["search_path"] = re.sub(r"\\(.)", r"\1", path)
-            self._options["options"] = _SEARCH_PATH.sub("", options).strip()
+            self._options["options"] = re.sub(SEARCH_PATH, "", options).strip()
+        self.search_path = str(self._settings.get("search_path", ""))
+        self.database = json.dumps([bool(self.search_path), self._options], sort_keys=True)
+        """Equal for addresses that differ only in their schemas, and so can use each other's connections."""
         places = itertools.zip_longest(host.split(","), port.split(","))
         place = host and ",".join(":".join(filter(None, pair)) for pair in places)
         self.name = " ".join(filter(None, ["the PostgreSQL database", database, place and f"at {place}"]))

@@ -19,9 +19,6 @@ from pipeline.index.postgres.queue_front import QueueFront, in_ranges
 from pipeline.index.postgres.statements import Statements
 from pipeline.index.sql.claims import RECORD, Claims
 
-_SPARES = 64
-"""How many more records are looked at than a batch could take, for workers that choose at the same moment."""
-
 _LOCK_WORKER = "SELECT 1 FROM workers WHERE name = ? FOR UPDATE"
 _SHOWN = f"""
 id, size, priority, alone, flags, since, job,
@@ -53,7 +50,7 @@ WITH taken AS (UPDATE records r SET claim = ?2 WHERE id = ANY (?4::bigint[]) AND
 """
 _THIS = "worker = ?1 AND number = ?2"
 _PARAMS = f"""
-SELECT job, params FROM options
+SELECT job, params, trace FROM options
 WHERE job = ANY (ARRAY(SELECT job FROM records WHERE id = ANY ((SELECT records FROM claims WHERE {_THIS})::bigint[])))
 """
 _HOLDING = f"SELECT records FROM claims WHERE {_THIS} FOR UPDATE"
@@ -88,6 +85,8 @@ _PASS_CLOSED_EVERY = 64
 
 
 class PostgresClaims(Claims):
+    spares = 64
+
     def __init__(self, statements: Statements, stages: Sequence[StageConfig], clock: Callable[[], float]) -> None:
         self._statements = statements
         self._rows = statements.rows
@@ -125,11 +124,15 @@ class PostgresClaims(Claims):
         with_params = Flag.PARAMS if self._stages[stage].batch_by else 0
         ranges = self._fronts[stage].ranges
         sql = _WAITING if ranges is None else _WAITING_IN_RANGES
-        self._read_ahead = most + _SPARES, self._rows(sql, (stage, most + _SPARES, with_params, *(ranges or ())))
+        self._read_ahead = (
+            most + self.spares,
+            self._rows(sql, (stage, most + self.spares, with_params, *(ranges or ()))),
+        )
 
-    def waiting(self, stage: int, most: int, *, may_have_changed: bool = False) -> Sequence[Any]:
+    def waiting(self, stage: int, most: int, teams: Sequence[int], *, may_have_changed: bool = False) -> Sequence[Any]:
         asked_for, rows = self._read_ahead
-        if may_have_changed or len(rows) == asked_for < most:
+        may_have_changed |= self._fronts[stage].part_by(teams)
+        if may_have_changed or len(rows) >= asked_for < most:
             self._read(stage, most)
         return list(self._read_ahead[1])
 

@@ -18,7 +18,7 @@ from pipeline.index.postgres.address import STALL_SECONDS, Address
 from pipeline.index.postgres.claims import PostgresClaims
 from pipeline.index.postgres.connections import Pool
 from pipeline.index.postgres.file_cache import CachedFiles
-from pipeline.index.postgres.notifications import UPDATES, Listener, notifying
+from pipeline.index.postgres.notifications import UPDATES, Listener, Subscription, notifying
 from pipeline.index.postgres.schema import INDEX_OID, LOCK_SPACE
 from pipeline.index.postgres.session import Locked
 from pipeline.index.postgres.spool import PostgresSpool
@@ -28,6 +28,7 @@ from pipeline.index.sql.database import Database, Effects, Scope
 from pipeline.index.sql.summary import Summary
 from pipeline.index.wakeup import WakeupPipe
 
+_RENEW_EVERY = 0.5
 _LOCKS_OF_A_KIND = 1021
 """Jobs share so many advisory locks, and keys as many more, so that a large batch cannot fill the table of locks."""
 _LOCK = f"SELECT pg_advisory_xact_lock({INDEX_OID}, c.value::int) FROM carray(?) c"
@@ -76,7 +77,7 @@ class PostgresDatabase(Database):
         state = Path(config.state)
         self.address = Address(config.index)
         self.name = self.address.name
-        self.pool = Pool(self.address)
+        self.pool = Pool(self.address, is_shared=bool(config.listed_as))
         self.statements = Statements(self.pool)
         self.claims = PostgresClaims(self.statements, self.stages, self.clock)
         self.disk_space = _RemoteDisk(state)
@@ -85,6 +86,8 @@ class PostgresDatabase(Database):
         self.files = CachedFiles(state, self.spool, self.clock)
         self.raw_time = clock or (lambda: self._shares.read_at)
         self._wakeups: dict[str, WakeupPipe] = {}
+        self._subscriptions: dict[str, Subscription] = {}
+        self._renew_at = 0.0
 
     def rows(self, sql: str, values: Sequence[Any] = ()) -> Sequence[Any]:
         return self.statements.rows(sql, values)
@@ -161,7 +164,22 @@ class PostgresDatabase(Database):
         return error
 
     def wakeup(self, stage: int) -> WakeupPipe:
-        return self._subscribe(str(stage))
+        if not self.config.listed_as:
+            return self._subscribe(str(stage))
+        if str(stage) not in self._wakeups:
+            self._wakeups[str(stage)] = WakeupPipe(Path(self.config.state, "pipes", str(stage)))
+        if (now := time.monotonic()) > self._renew_at:
+            self._renew_at = now + _RENEW_EVERY
+            for wakeup in self._wakeups.values():
+                wakeup.renew()
+        # How often to poll depends on when this very process last had work.
+        return self._subscribe(str(stage)) if self.address.has_met_pooler else self._wakeups[str(stage)]
+
+    def pass_on_wakeups(self) -> None:
+        """For a supervisor. It writes to the pipes that its workers read."""
+        for stage in range(len(self.stages)) if self.config.listed_as else ():
+            self.wakeup(stage)
+            self._subscribe(str(stage))
 
     def updates(self) -> WakeupPipe:
         return self._subscribe(UPDATES)
@@ -174,13 +192,18 @@ class PostgresDatabase(Database):
     def close(self) -> None:
         self.statements.roll_back()
         self.pool.close()
+        while self._subscriptions:
+            Listener.unsubscribe(self._subscriptions.popitem()[1])
         while self._wakeups:
-            Listener.unsubscribe(self.address, *self._wakeups.popitem())
+            self._wakeups.popitem()[1].close()
 
     def _lock(self, locks: Iterable[int]) -> None:
         self.rows(_LOCK, (self.bound(sorted(set(locks))),))
 
     def _subscribe(self, topic: str) -> WakeupPipe:
-        if topic not in self._wakeups:
-            self._wakeups[topic] = Listener.subscribe(self.address, topic)
+        if topic not in self._subscriptions:
+            wakeup = self._wakeups[topic] = self._wakeups.get(topic) or WakeupPipe()
+            self._subscriptions[topic] = Subscription(self.address, self.pool, topic, wakeup)
+            # A pipeline that is added must not hold up the event loop that serves the others.
+            Listener.subscribe(self._subscriptions[topic], waits=not self.config.listed_as)
         return self._wakeups[topic]

@@ -37,11 +37,16 @@ class PostgresIndex(SqlIndex):
         self._due_jobs = {phase: DueJobs(self._db.statements, phase, self._db.clock) for phase in (OPEN, BRIEF, KEPT)}
         self._has_told_of_polling = False
 
+    def start(self, supervisor: str = "", *, cancel_unfinished: bool = False) -> int:
+        self._db.pass_on_wakeups()
+        return super().start(supervisor, cancel_unfinished=cancel_unfinished)
+
     def check_storage(self) -> None:
         super().check_storage()
         self._db.rows("DELETE FROM notices WHERE false")  # A database that has become read-only refuses even this.
 
     def repair(self, *, is_server: bool) -> list[str]:
+        self._db.pass_on_wakeups()
         news = super().repair(is_server=is_server)
         if self._db.address.has_met_pooler and not self._has_told_of_polling:
             self._has_told_of_polling = True

@@ -4,9 +4,8 @@ import math
 from collections import deque
 from typing import Any
 
-from pipeline.index.postgres.address import Address
 from pipeline.index.postgres.claims import OPEN_CLAIMS
-from pipeline.index.postgres.connections import Connection
+from pipeline.index.postgres.connections import Pool
 from pipeline.index.sql.job_progress import BRIEF, KEPT, OWING
 from pipeline.index.sql.jobs.ids import public_id
 
@@ -36,18 +35,15 @@ class UpdatePoller:
 
     INTERVAL = 0.025
 
-    def __init__(self, address: Address) -> None:
-        self._connection = Connection(address)
+    def __init__(self, pool: Pool) -> None:
+        self._pool = pool
         self._latest = deque([-math.inf], _POLLS_OF_OVERLAP)
         self._seen: set[Any] = set()
 
     def updated_jobs(self) -> list[str]:
         statements = [(_ENDED, (phase, self._latest[0])) for phase in (BRIEF, KEPT, OWING)]
-        *phases, streaming = self._connection.run([*statements, (_STREAMING, ())], may_repeat=True)
+        *phases, streaming = self._pool.ask_each([*statements, (_STREAMING, ())])
         ended = [row for rows in phases for row in rows]
         self._latest.append(max([self._latest[-1], *[due for _, _, due in ended]]))
         before, self._seen = self._seen, {*ended, *streaming}
         return [public_id(token, number) for token, number, _ in self._seen - before]
-
-    def close(self) -> None:
-        self._connection.close()

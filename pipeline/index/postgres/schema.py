@@ -161,6 +161,10 @@ ALTER TABLE records ADD COLUMN claim bigint NOT NULL DEFAULT 0, SET (fillfactor 
 ALTER TABLE records ADD COLUMN tries bigint, ADD COLUMN retry_at float8, ADD COLUMN retry_cause text;
 CREATE TABLE schemas (stage bigint PRIMARY KEY, content bytea NOT NULL);
 CREATE TABLE rate_limits (stage bigint PRIMARY KEY, paid_until float8 NOT NULL) WITH (vacuum_truncate = false);
+CREATE TABLE team_rates (team bigint PRIMARY KEY, paid_until float8 NOT NULL) WITH (vacuum_truncate = false);
+ALTER TABLE options ADD COLUMN trace bytea NOT NULL DEFAULT '';
+CREATE TABLE spans (id bigint PRIMARY KEY GENERATED ALWAYS AS IDENTITY, content bytea NOT NULL)
+    WITH (vacuum_truncate = false);
 CREATE SEQUENCE job_ids;
 CREATE SEQUENCE part_ids;
 CREATE TABLE claims (

@@ -5,6 +5,7 @@ it is closed, which rolls back whatever it had begun.
 """
 
 import itertools
+import json
 import select
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -20,6 +21,7 @@ from pipeline.index.postgres.address import CONFIGURE, Address
 from pipeline.index.postgres.dialect import Statement
 
 BEGIN = "BEGIN ISOLATION LEVEL READ COMMITTED"
+SET_SEARCH_PATH = "SELECT set_config('search_path', $1, false)"
 _PASSING = ("08", "25006", "25P03", "25P04", "40", "53", "57", "58")
 """Connections, a standby, timeouts, resources, shutdowns and the database's own machine."""
 _LASTING = ("XX001", "XX002", "42P01")
@@ -42,7 +44,8 @@ class Session:
         self._libpq = self._connection.pgconn
         self._libpq.enter_pipeline_mode()
         self._loader = Transformer(self._connection)
-        self._names: dict[str, bytes] = {}
+        self._names: dict[tuple[str, str], bytes] = {}
+        """By search path too, or PostgreSQL would plan a statement anew after each change of it."""
         self._syncs = 0
         self._is_in_transaction = False
         self.is_closed = False
@@ -61,6 +64,22 @@ class Session:
             raise self._break(error) from None
         return [self._load(result) for result in itertools.compress(results, is_query)]
 
+    def use(self, address: Address) -> None:
+        """Turns to another schema of its database, at no cost in round trips. Call it between transactions."""
+        before, self._address = self._address, address
+        address.has_met_pooler |= self._connection.is_pooled
+        if address.search_path == before.search_path:
+            return
+        settings, pid = self._connection.settings
+        changed = json.loads(settings) | {"search_path": address.search_path}
+        self._connection.settings = json.dumps(changed, ensure_ascii=False), pid
+        if not self._connection.is_pooled:
+            try:
+                self._libpq.send_query_params(SET_SEARCH_PATH.encode(), [address.search_path.encode()])
+                self._sync()  # Or the rollback of the next transaction would undo it.
+            except BaseException as error:
+                raise self._break(error) from None
+
     def roll_back(self) -> None:
         """Its answer is left for the next call to check."""
         self._is_in_transaction = False
@@ -76,8 +95,8 @@ class Session:
 
     def _send(self, sql: str, values: Sequence[Any]) -> tuple[bool, ...]:
         """For each command that it took, whether that is the statement itself."""
-        if is_new := (name := self._names.get(sql)) is None:
-            name = self._names[sql] = b"s%d" % len(self._names)
+        if is_new := (name := self._names.get(key := (self._address.search_path, sql))) is None:
+            name = self._names[key] = b"s%d" % len(self._names)
             self._libpq.send_prepare(name, dialect.respelt(sql))
         assert name is not None
         self._libpq.send_query_prepared(name, *dialect.parameters(values), 1)

@@ -18,7 +18,7 @@ from msgspec.structs import replace
 from pipeline.core.counters import Counters, StageCounters
 from pipeline.index.postgres.statements import Statements
 from pipeline.index.sql.database import Scope
-from pipeline.index.sql.summary import Summary
+from pipeline.index.sql.summary import Summary, add_count
 
 _SILENT_SECONDS = 10
 _CLOCK = "date_part('epoch', clock_timestamp())"
@@ -58,6 +58,9 @@ class QueueShare(Struct, array_like=True, gc=False):
     paces: dict[int, tuple[float, float]] = field(default_factory=dict)
     """For the stages that it runs: when it last measured their pace, and the pace. The latest of all counts."""
     clock: float = 0.0
+    by_team: dict[int, int] = field(default_factory=dict)
+    team_shares: dict[int, tuple[float, float]] = field(default_factory=dict)
+    """Those that it has changed: when, and to what."""
 
 
 _decode_summary = msgspec.msgpack.Decoder(Summary).decode
@@ -104,6 +107,7 @@ class Shares:
                 stage.pace = total.pace
             summary.counters = own
             self._before = _counts(summary), dict(summary.by_priority), [stage.pace for stage in own.stages]
+            self._teams_before = dict(summary.by_team), dict(summary.team_shares)
         self._summary = summary
         return summary
 
@@ -126,9 +130,11 @@ class Shares:
         share = _decode_queue(self._own[0][0]) if self._own else QueueShare([0] * len(self._before[0]))
         counts, by_priority, paces = self._before
         share.counts = [own + now - then for own, now, then in zip(share.counts, _counts(summary), counts, strict=True)]
-        if summary.by_priority != by_priority:
-            _add_by_priority(share.by_priority, summary.by_priority.items())
-            _add_by_priority(share.by_priority, [(priority, -count) for priority, count in by_priority.items()])
+        by_team, team_shares = self._teams_before
+        _add_change(share.by_priority, by_priority, summary.by_priority)
+        _add_change(share.by_team, by_team, summary.by_team)
+        for team, own in summary.team_shares.items() - team_shares.items():
+            share.team_shares[team] = summary.clock, own
         for position, stage in enumerate(summary.counters.stages):
             if stage.pace != paces[position]:
                 share.paces[position] = summary.clock, stage.pace
@@ -178,15 +184,20 @@ def _add_shares(summary: Summary, rows: Sequence[Any]) -> None:
 
 
 def _add_queues(summary: Summary, shares: Iterable[QueueShare]) -> None:
-    counts, paces = [_counts(summary)], dict[int, tuple[float, float]]()
+    counts, paces, team_shares = [_counts(summary)], dict[int, tuple[float, float]](), list[tuple[Any, int]]()
     for share in shares:
         if len(share.counts) != len(counts[0]):
             continue  # It was written before any server had started, and counts nothing.
         counts.append(share.counts)
         summary.clock = max(summary.clock, share.clock)
-        _add_by_priority(summary.by_priority, share.by_priority.items())
+        for priority, count in share.by_priority.items():
+            add_count(summary.by_priority, priority, count)
+        for team, count in share.by_team.items():
+            add_count(summary.by_team, team, count)
+        team_shares += zip(share.team_shares.values(), share.team_shares, strict=True)
         for stage, pace in share.paces.items():
             paces[stage] = max(pace, paces.get(stage, pace))
+    summary.team_shares |= {team: own for (_, own), team in sorted(team_shares)}
     summary.inputs, *totals = map(sum, zip(*counts, strict=True))
     for stage, load in enumerate(summary.loads):
         load.records, load.bytes, load.delayed = totals[3 * stage : 3 * stage + 3]
@@ -194,12 +205,9 @@ def _add_queues(summary: Summary, shares: Iterable[QueueShare]) -> None:
         summary.counters.stages[stage].pace = seconds
 
 
-def _add_by_priority(totals: dict[int, int], counts: Iterable[tuple[int, int]]) -> None:
-    for priority, count in counts:
-        if total := totals.get(priority, 0) + count:
-            totals[priority] = total
-        else:
-            totals.pop(priority, None)
+def _add_change(totals: dict[int, int], before: dict[int, int], after: dict[int, int]) -> None:
+    for key in before.keys() | after.keys() if before != after else ():
+        add_count(totals, key, after.get(key, 0) - before.get(key, 0))
 
 
 def _sum(base: Counters, shares: Sequence[Counters]) -> Counters:
@@ -210,4 +218,7 @@ def _sum(base: Counters, shares: Sequence[Counters]) -> Counters:
         is_outdated = any(share.recent_up for share in own)
         stages.append(sum(own, replace(stage, recent_busy=0.0, recent_up=0.0) if is_outdated else stage))
     jobs = [sum(counts) for counts in zip(base.jobs, *[share.jobs for share in shares], strict=True)]
-    return Counters(stages, jobs, sum([share.job_seconds for share in shares], base.job_seconds))
+    total = Counters(stages, jobs, sum([share.job_seconds for share in shares], base.job_seconds), dict(base.teams))
+    for share in shares:
+        total.teams |= {team: total.of_team(team) + own for team, own in share.teams.items()}
+    return total

@@ -15,6 +15,9 @@ RECORD = "r.id, r.job, r.stage, r.priority, r.deadline, r.since, r.size, r.timin
 
 
 class Claims(ABC):
+    spares = 0
+    """How many more records are looked at than a batch could take, for workers that choose at the same moment."""
+
     @abstractmethod
     def start_lease(self, worker: str) -> None: ...
 
@@ -31,10 +34,11 @@ class Claims(ABC):
         """Says that this transaction will call `waiting`, so that its answer can come with the first round trip."""
 
     @abstractmethod
-    def waiting(self, stage: int, most: int, *, may_have_changed: bool = False) -> Sequence[Any]:
+    def waiting(self, stage: int, most: int, teams: Sequence[int], *, may_have_changed: bool = False) -> Sequence[Any]:
         """The front of a stage's queue, as rows that begin with id, size, priority, alone and flags.
 
-        It has `most` rows unless the queue is shorter, and may have more.
+        It has `most` rows unless the queue is shorter, and may have more. With `teams`, that holds for each of those,
+        and one team's rows come after another's.
         """
 
     @abstractmethod
@@ -56,7 +60,7 @@ class Claims(ABC):
 
     @abstractmethod
     def params(self, worker: str, number: int) -> Sequence[Any]:
-        """Rows of a job and its params, for the jobs with options among those of a claim."""
+        """Rows of a job, its params and its trace, for the jobs with options among those of a claim."""
 
     @abstractmethod
     def holding(self, worker: str, number: int) -> set[int]:

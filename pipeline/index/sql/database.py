@@ -8,7 +8,8 @@ locks in this order:
 
 1. the settings, only to change the list of stages or of workers;
 2. the writer's own counters, and then a worker's row;
-3. idempotency keys, or jobs whose parts or tasks will change (`lock_keys`, `lock_jobs`), all at once;
+3. idempotency keys, or jobs whose parts or tasks will change (`lock_keys`, `lock_jobs`), all at once, and then
+   the rows of `team_rates`, in order;
 4. a claim's row, and then records. A worker waits for its own; whoever stops records skips any that is locked;
 5. a stage's row of `rate_limits`, only to claim for that stage or to count a call of its;
 6. the rows of open jobs, all at once as the transaction ends (`job_progress.py`).

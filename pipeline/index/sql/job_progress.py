@@ -11,17 +11,22 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from pipeline.core.counters import SECONDS
+from pipeline.core.jobs import ENDINGS
 from pipeline.core.states import State
+from pipeline.core.traces import JobEnd, decode_trace
 from pipeline.index.sql.database import Database, Effects
+from pipeline.index.sql.jobs import span_outbox
 from pipeline.index.sql.jobs.ids import public_id
+from pipeline.index.sql.summary import add_count
 from pipeline.index.sql.task_kinds import Kind
 
 OPEN, BRIEF, KEPT, OWING, DELETING = range(5)
 """A job's phases, which say when it may be deleted: see `jobs.phase` in docs/storage.md."""
 
 _READ = """
-SELECT id, token, open, state, opened_at,
-    CASE has_options WHEN 1 THEN (SELECT webhook FROM options WHERE job = id) END
+SELECT id, token, open, state, opened_at, team,
+    CASE has_options WHEN 1 THEN (SELECT webhook FROM options WHERE job = id) END,
+    CASE has_options WHEN 1 THEN (SELECT trace FROM options WHERE job = id) END
 FROM carray(?) c CROSS JOIN jobs ON id = c.value
 """
 _LOCK = "SELECT (SELECT 1 FROM jobs WHERE id = c.value /* FOR UPDATE */) FROM carray(?) c"
@@ -94,12 +99,15 @@ class JobProgress:
         rows: Sequence[Any] = self._read_ahead and [row for row in self._read_ahead if row[0] in inputs]
         if len(rows) < len(inputs):
             rows = db.rows(_READ, (db.bound(sorted(inputs)),))
-        counters, finished_at = db.summary().counters, time.time()
+        summary, finished_at = db.summary(), time.time()
+        counters = summary.counters
         going_on: list[tuple[Any, ...]] = []
         ending: list[tuple[Any, ...]] = []
         seconds = []
-        for job, token, open, worst, opened, webhook in rows:
+        for job, token, open, worst, opened, team, webhook, trace in rows:
             count, state = inputs[job]
+            if team:
+                add_count(summary.by_team, team, -count)
             if open > count:
                 going_on.append((count, state, job))
                 continue
@@ -110,9 +118,14 @@ class JobProgress:
                 if webhook:
                     owe_webhook(db, now, webhook, job)
                     phase = OWING
+            if trace:
+                id = token and public_id(token, job)
+                span_outbox.add(db, JobEnd(decode_trace(trace), id, ENDINGS[worst], team, finished_at))
             ending.append((worst, phase, now, finished_at, job))
             seconds.append(now - opened)
             counters.jobs[worst] += 1
+            if team:
+                counters.of_team(team).jobs[worst] += 1
         counters.job_seconds.add(SECONDS, seconds)
         return going_on, ending
 

@@ -30,11 +30,13 @@ ALTER TABLE options ADD COLUMN webhook_format TEXT NOT NULL DEFAULT '';
 ALTER TABLE stage_lists ADD COLUMN sources TEXT NOT NULL DEFAULT '{}';
 ALTER TABLE splits ADD COLUMN queue_order BIGINT NOT NULL DEFAULT 0;
 ALTER TABLE splits ADD COLUMN is_fork BIGINT NOT NULL DEFAULT 0;
+ALTER TABLE jobs ADD COLUMN team BIGINT NOT NULL DEFAULT 0;
 DROP INDEX splits_root;
 CREATE INDEX splits_root ON splits (root, first);
 """
 NEW_INDEXES = f"""
 CREATE INDEX records_delayed ON records (stage, retry_at) WHERE state = {State.DELAYED:d};
+CREATE INDEX jobs_team ON jobs (team, id) WHERE team > 0;
 CREATE INDEX tasks_order ON tasks (job, kind, record, id);
 CREATE INDEX tasks_file ON tasks (file) WHERE file IS NOT NULL;
 """

@@ -12,6 +12,7 @@ from pipeline.core.backlog import Offer
 from pipeline.core.counters import Counters
 from pipeline.core.jobs import UnknownFunction
 from pipeline.core.records import FIRST_PART
+from pipeline.core.teams import NO_TEAM
 
 
 class OpenOffer(Struct, array_like=True, gc=False):
@@ -71,6 +72,14 @@ class Summary(Struct, array_like=True, gc=False):
     leases: dict[str, dict[int, Claim]] = field(default_factory=dict)
     """Each worker that may claim, with its claims by number. Like the two ids, this is used by SQLite alone."""
     counters: Counters = field(default_factory=Counters)
+    by_team: dict[int, int] = field(default_factory=dict)
+    """Those of the `inputs` that are a team's, by its number. The rest belong to the plain keys."""
+    team_shares: dict[int, float] = field(default_factory=dict)
+    """Each team's `share` as it was for its last job, unless it has always been 1. Workers know no teams."""
+
+    def unfinished_by_team(self) -> dict[int, int]:
+        plain = self.inputs - sum(self.by_team.values())
+        return {NO_TEAM: plain, **self.by_team} if plain else dict(self.by_team)
 
     @property
     def unfinished(self) -> int:
@@ -89,7 +98,12 @@ class Summary(Struct, array_like=True, gc=False):
         load.records += records
         load.bytes += size
         if stage == 0:
-            if left := self.by_priority.get(priority, 0) + records:
-                self.by_priority[priority] = left
-            else:
-                self.by_priority.pop(priority, None)
+            add_count(self.by_priority, priority, records)
+
+
+def add_count(counts: dict[int, int], key: int, count: int) -> None:
+    """It keeps no zero."""
+    if total := counts.get(key, 0) + count:
+        counts[key] = total
+    else:
+        counts.pop(key, None)

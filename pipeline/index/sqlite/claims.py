@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 from pipeline.core.backlog import Chooser
+from pipeline.core.teams import priorities_of
 from pipeline.index.contract import LeaseLost
 from pipeline.index.sql.claims import RECORD, Claims
 from pipeline.index.sql.database import Database
@@ -11,8 +12,9 @@ from pipeline.index.sql.summary import Claim, unpacked_ids
 
 _WAITING = """
 SELECT id, size, priority, alone, flags FROM records INDEXED BY records_queue
-WHERE state = 0 AND stage = ? ORDER BY priority DESC, queue_order, id LIMIT ?
+WHERE state = 0 AND stage = ? AND priority BETWEEN ? AND ? ORDER BY priority DESC, queue_order, id LIMIT ?
 """
+_ALL_PRIORITIES = -(1 << 62), 1 << 62
 _IN_QUEUE = "FROM records INDEXED BY records_queue WHERE state = 0 AND stage = ?"
 _NEXT_PRIORITY = f"SELECT max(priority) {_IN_QUEUE} AND priority < ?"
 _ARRIVALS = f"SELECT id, since {_IN_QUEUE} AND priority = ? ORDER BY queue_order, id LIMIT ?"
@@ -47,10 +49,12 @@ class SqliteClaims(Claims):
     def read_ahead(self, stage: int, chooser: Chooser) -> None:
         """There are no round trips to save."""
 
-    def waiting(self, stage: int, most: int, *, may_have_changed: bool = False) -> Sequence[Any]:
-        held = self.held(stage)
-        rows = self._db.rows(_WAITING, (stage, most + len(held)))
-        return [row for row in rows if row[0] not in held][:most] if held else rows
+    def waiting(self, stage: int, most: int, teams: Sequence[int], *, may_have_changed: bool = False) -> Sequence[Any]:
+        held, rows = self.held(stage), list[Any]()
+        for span in map(priorities_of, teams) if teams else [_ALL_PRIORITIES]:
+            own = self._db.rows(_WAITING, (stage, *span, most + len(held)))
+            rows += [row for row in own if row[0] not in held][:most] if held else own
+        return rows
 
     def first_arrivals(self, stage: int, held: Collection[int]) -> list[float]:
         rows, arrivals, priority = self._db.rows, list[float](), 1 << 62
@@ -76,7 +80,7 @@ class SqliteClaims(Claims):
         return self._db.rows(_TAKEN, (self._db.bound(ids),))
 
     def params(self, worker: str, number: int) -> Sequence[Any]:
-        sql = f"SELECT job, params FROM options WHERE job IN (SELECT job FROM {_BY_ID})"
+        sql = f"SELECT job, params, trace FROM options WHERE job IN (SELECT job FROM {_BY_ID})"
         return self._db.rows(sql, (self._db.bound(self.holding(worker, number)),))
 
     def holding(self, worker: str, number: int) -> set[int]:

@@ -1,6 +1,7 @@
 """Accepts workers, and gives each a thread and a handle on the index."""
 
 import contextlib
+import re
 import select
 import socket
 import sys
@@ -9,7 +10,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 
-from pipeline.core.child_protocol.specs import GatewaySpec
+from pipeline.core.child_protocol.specs import GatewaySpec, ServedPipeline
 from pipeline.core.code_digest import read_sources
 from pipeline.core.config import Config, StageConfig
 from pipeline.core.graph import Graph
@@ -43,16 +44,17 @@ class Gateway:
     def __init__(
         self,
         spec: GatewaySpec,
-        open_queue: Callable[[], DirectQueue],
-        notice: Callable[[str, str], None],
+        open_queue: Callable[[Config], DirectQueue],
+        notice: Callable[[str, str, str], None],
         make_batcher: Callable[[StageConfig, int, str | None], RemoteBatcher] = RemoteBatcher,
     ) -> None:
-        """`notice` is given a stage's name and a text."""
+        """`notice` is given the names of a pipeline and of its stage, and a text."""
         self._spec = spec
         self._open_queue = open_queue
         self._notice = notice
         self._make_batcher = make_batcher
-        self._sessions: dict[str, tuple[WorkerSession, WebSocket]] = {}
+        self._sessions: dict[tuple[str, str], tuple[WorkerSession, WebSocket]] = {}
+        """By the run of their pipeline, and their worker's name."""
         self._session_ended = threading.Condition()
         self._is_stopping = False
 
@@ -69,21 +71,48 @@ class Gateway:
                 session.handler.is_stopping = True
             return self._session_ended.wait_for(lambda: not self._sessions, seconds)
 
+    def update(self, spec: GatewaySpec) -> None:
+        """The workers of a pipeline that is stopping are let go, and those of one that is closed are cut off."""
+        with self._session_ended:
+            self._spec = spec
+            states = {served.run: served.state for served in spec.pipelines.values()}
+            for (run, _), (session, websocket) in self._sessions.items():
+                if run not in states:
+                    websocket.disconnect()
+                elif states[run] == "stopping":
+                    session.handler.is_stopping = True
+
+    def has_workers(self, served: ServedPipeline) -> bool:
+        with self._session_ended:
+            return any(run == served.run for run, _ in self._sessions)
+
     def _handle(self, local: socket.socket) -> None:
         try:
             peer, head = _receive_socket(local)
             with peer, contextlib.closing(WebSocket(peer)) as websocket:
                 if first := websocket.open(head, self._spec.config.worker_keys):
-                    self._greet(websocket, read_frame(first))
+                    self._greet(websocket, read_frame(first), self._pipeline_in(websocket.path))
         except ProtocolError as error:
             _log(f"closed a worker's connection: {error}")
         except (OSError, Unavailable):
             pass  # It will try again.
 
-    def _greet(self, websocket: WebSocket, hello: wire.Message) -> None:
+    def _pipeline_in(self, path: str) -> str:
+        """Any prefix will do, since only some proxies strip it."""
+        named = re.search(f"/pipelines/([^/]+){handshake.PATH}$", path.partition("?")[0])
+        return named[1] if named and "" not in self._spec.pipelines else ""
+
+    def _greet(self, websocket: WebSocket, hello: wire.Message, pipeline: str) -> None:
         if not isinstance(hello, wire.Hello):
             raise ProtocolError("its first message was no Hello")
-        config = self._spec.config
+        if (served := self._spec.pipelines.get(pipeline)) is None:
+            names = ", ".join(self._spec.pipelines)
+            advice = "end the address with /pipelines/NAME, or give --pipeline"
+            websocket.send(frames_of(wire.Refusal(f"its pipelines are {names}; {advice}")))
+            return
+        if not served.run:
+            return  # It will try again.
+        config = served.config
         if reason := _refusal(hello, config.stages):
             websocket.send(frames_of(wire.Refusal(reason)))
             return
@@ -93,35 +122,44 @@ class Gateway:
             websocket.send(frames_of(welcome))
             return
         name = f"{self._spec.name}.{hello.name}".lstrip(".")
-        worker = Worker(name, stage, 0, "", hello.hardware, supervisor=self._spec.supervisor)
-        with contextlib.closing(self._open_queue()) as queue:
-            notice, make_batcher = partial(self._notice, hello.stage), partial(self._make_batcher, settings, stage)
+        worker = Worker(name, stage, 0, "", hello.hardware, supervisor=served.supervisor)
+        with contextlib.closing(self._open_queue(config)) as queue:
+            notice, make_batcher = (
+                partial(self._notice, pipeline, hello.stage),
+                partial(self._make_batcher, settings, stage),
+            )
             handler = WorkerHandler(queue, worker, hello.ahead, make_batcher, websocket.send, notice)
             session = WorkerSession(websocket, handler, queue.wakeup(stage), notice)
-            if self._admit(hello.name, session, websocket):
+            if self._admit((served.run, hello.name), session, websocket):
                 websocket.send(frames_of(welcome))
-                self._serve(hello, name, session, websocket)
+                self._serve(served, hello, name, session, websocket)
 
-    def _admit(self, name: str, session: WorkerSession, websocket: WebSocket) -> bool:
+    def _admit(self, key: tuple[str, str], session: WorkerSession, websocket: WebSocket) -> bool:
         """A worker may be back before its last connection is known to be dead."""
         with self._session_ended:
-            while before := self._sessions.get(name):
+            while before := self._sessions.get(key):
                 before[1].disconnect()
                 self._session_ended.wait()
-            if not self._is_stopping:
-                self._sessions[name] = session, websocket
-            return not self._is_stopping
+            runs = [served.run for served in self._spec.pipelines.values() if served.state != "stopping"]
+            if is_admitted := key[0] in runs and not self._is_stopping:
+                self._sessions[key] = session, websocket
+            return is_admitted
 
-    def _serve(self, hello: wire.Hello, id: str, session: WorkerSession, websocket: WebSocket) -> None:
+    def _serve(
+        self, served: ServedPipeline, hello: wire.Hello, id: str, session: WorkerSession, websocket: WebSocket
+    ) -> None:
+        pipeline = served.config.listed_as
+        stage = f"{pipeline}/{hello.stage}".lstrip("/")
         try:
-            _log(f"worker {id} has joined {hello.stage}")
-            own = read_sources(Path(self._spec.code))
+            _log(f"worker {id} has joined {stage}")
+            own = read_sources(Path(served.code))
             if other := sorted(name for name, digest in hello.sources.items() if own.get(name, digest) != digest):
-                self._notice(hello.stage, f"worker {id} has other code than the server in {', '.join(other[:5])}")
-            _log(f"worker {id} has left {hello.stage}: {session.run(websocket.close)}")
+                text = f"worker {id} has other code than the server in {', '.join(other[:5])}"
+                self._notice(pipeline, hello.stage, text)
+            _log(f"worker {id} has left {stage}: {session.run(websocket.close)}")
         finally:
             with self._session_ended:
-                del self._sessions[hello.name]
+                del self._sessions[served.run, hello.name]
                 self._session_ended.notify_all()
 
 

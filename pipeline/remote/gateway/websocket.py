@@ -27,6 +27,7 @@ class WebSocket:
 
     def __init__(self, peer: socket.socket) -> None:
         self.heard_at = time.monotonic()
+        self.path = ""
         self.frames: deque[bytes] = deque()
         """The frames that have arrived and are not yet taken."""
         self._socket = peer
@@ -44,7 +45,7 @@ class WebSocket:
         until = self.heard_at + handshake.SILENT_SECONDS
         while (request := self._request) is None:
             self._exchange_before(until)
-        headers = request.headers
+        self.path, headers = request.path, request.headers
         objection = handshake.objection(
             headers.get_all("Authorization"), headers.get_all("Sec-WebSocket-Protocol"), keys
         )

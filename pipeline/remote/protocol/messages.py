@@ -197,6 +197,7 @@ class PackedBatch(Message, frozen=True):
     """The number of the batch whose call it is to join."""
     start_by: float | None = None
     """On the worker's clock. After that it must be given back."""
+    traces: dict[int, bytes] | None = None
 
 
 class Wakeup(Message, frozen=True):

@@ -51,6 +51,7 @@ class Packer:
             batch.is_suspect,
             joins,
             start_by,
+            dict(batch.traces) if batch.traces else None,
         )
 
     def report(self, report: Report) -> wire.PackedReport:
@@ -114,7 +115,9 @@ class Unpacker:
         stored = values if {bytes}.issuperset(map(type, values)) else map(self._value, values)
         zero, blank = repeat(0), repeat(b"")  # A worker does not need the job, the priority or the times.
         records = list(map(Record, ids, zero, repeat(stage), zero, zero, zero, sizes, blank, stored, flags, parents))
-        return Batch(work.number, work.claimed_at, records, work.function, work.params, work.is_suspect)
+        return Batch(
+            work.number, work.claimed_at, records, work.function, work.params, work.is_suspect, (), work.traces
+        )
 
     def report(self, packed: wire.PackedReport, records: int) -> Report:
         given = packed.outcomes or [None] * records

@@ -29,6 +29,7 @@ class Child:
         self.status = group.shared_status
         self.started_at = time.monotonic()
         self.is_ready = False
+        self.exit_code: int | None = None
         self.quitting: Quitting | None = None
         self.output = ""
         """The last of what it printed before it was ready."""

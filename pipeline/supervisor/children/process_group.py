@@ -40,6 +40,7 @@ class Command(msgspec.Struct, frozen=True):
     spec: msgspec.Struct
     environment: Mapping[str, str]
     descriptors: Sequence[int] = ()
+    spec_changes: bool = False
 
 
 class ProcessGroup:
@@ -54,6 +55,7 @@ class ProcessGroup:
         self._companion: tuple[subprocess.Popen[bytes], SharedStatus] | None = None
         self._wait_until = math.inf
         self.has_lost_companion = False
+        self._spec_file: int | None = None
         self._unstarted = (companion, events_end, output_end) if companion else None
         self._for_children = always = contextlib.ExitStack()
         with contextlib.ExitStack() as on_failure:
@@ -79,6 +81,15 @@ class ProcessGroup:
                 status = self._start(*arguments)
                 self._companion = self._processes[-1], status
 
+    def replace_spec(self, spec: msgspec.Struct) -> None:
+        """It needs no answer, so a child that is frozen cannot hold up the supervisor."""
+        assert self._spec_file is not None
+        data = encode_spec(spec)
+        self.shared_status.spec_version += 1
+        os.pwrite(self._spec_file, data, 0)
+        os.ftruncate(self._spec_file, len(data))
+        self.shared_status.spec_version += 1
+
     @property
     def companion_beat_at(self) -> float:
         return (self._companion[1].beat_at or math.inf) if self._companion else math.inf
@@ -100,6 +111,8 @@ class ProcessGroup:
                 process_group=self._guard.pid,
             )
             self._processes.append(process)
+            if command.spec_changes:
+                self._spec_file = os.dup(given.fileno())
             return SharedStatus.mapped(shared_status.fileno())
 
     @property
@@ -169,6 +182,8 @@ class ProcessGroup:
         self._for_children.close()
         os.close(self.events)
         os.close(self.output)
+        if self._spec_file is not None:
+            os.close(self._spec_file)
 
 
 def _memory_file(content: bytes) -> IO[bytes]:

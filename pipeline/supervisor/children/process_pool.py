@@ -1,13 +1,14 @@
-"""The slots that a supervisor keeps filled, and what its stages have learnt."""
+"""The slots for one pipeline's workers, and what its stages have learnt."""
 
 import contextlib
 import os
+import time
 from collections.abc import Collection
 from pathlib import Path
 
 from pipeline.core.child_protocol.events import Ready
 from pipeline.core.code_digest import read_sources
-from pipeline.core.config import Config, StageConfig
+from pipeline.core.config import Config
 from pipeline.core.stage_discovery import Folder
 from pipeline.supervisor.children.child import Child
 from pipeline.supervisor.children.slot import Slot
@@ -32,8 +33,10 @@ class ProcessPool:
         self._cores_shared_at = 0.0
         self._cpu_seen: dict[str, float] = {}
         self._is_ready: bool | None = None
-        self.http = Slot("http") if plan.listeners else None
-        self.gateway = Slot("gateway") if plan.listeners and plan.listeners.workers else None
+        self.start_seconds: dict[int, float] = {}
+        """For each stage that has loaded: how long its last worker took to become ready."""
+        self._last_ready: dict[int, Ready | None] = {}
+        self.workers: list[Slot] = []
         self.workers = self.new_slots(self._names)
         self.incoming: list[Slot] = []
         """In a reload, those that are loading the new code."""
@@ -42,7 +45,7 @@ class ProcessPool:
 
     @property
     def slots(self) -> list[Slot]:
-        return [*filter(None, (self.http, self.gateway)), *self.workers, *self.incoming, *self.outgoing]
+        return [*self.workers, *self.incoming, *self.outgoing]
 
     @property
     def children(self) -> list[tuple[Slot, Child]]:
@@ -53,11 +56,8 @@ class ProcessPool:
         return [slot for slot in self.slots if not slot.child and slot not in self.outgoing]
 
     def fill(self, slot: Slot) -> Child:
+        assert slot.stage is not None
         name = os.urandom(6).hex()
-        if slot.stage is None:
-            group = self._spawner.http() if slot is self.http else self._spawner.gateway(name)
-            slot.child = Child(name, group, StageConfig().timeout)
-            return slot.child
         stage, sources = self._names[slot.stage], read_sources(Path(self.plan.folder.code))
         is_other_code = slot in self.incoming and sources != self.sources
         group = self._spawner.worker(slot, name, sources, None if is_other_code else self.learnt.get(stage))
@@ -65,24 +65,43 @@ class ProcessPool:
         self._set_waits()  # Long before its interpreter has started.
         return slot.child
 
-    def mark_ready(self, slot: Slot, child: Child, ready: Ready) -> None:
-        child.is_ready, slot.first_ready = True, slot.first_ready or ready
-        slot.example_must_pass = slot.first_ready.warmed_up
+    def mark_ready(self, slot: Slot, child: Child) -> None:
+        assert slot.stage is not None and slot.first_ready is not None
+        slot.example_must_pass, slot.resumes, slot.is_on_trial = slot.first_ready.warmed_up, False, False
+        self._last_ready[slot.stage] = slot.first_ready
+        self.start_seconds[slot.stage] = time.monotonic() - child.started_at
         self._set_waits()
 
+    def of_stage(self, stage: int) -> list[Slot]:
+        return [slot for slot in self.workers if slot.stage == stage]
+
     def new_slots(self, names: Collection[str]) -> list[Slot]:
+        """As many as each stage has now. One that is unloaded gets its usual number, so that its code is tried."""
         return [
-            Slot(name if config.workers == 1 else f"{name}.{number + 1}", stage, number)
+            self._slot(stage, number)
             for stage, (name, config) in enumerate(self.plan.config.stages.items())
-            for number in range(config.workers if name in names else 0)
+            for number in range(max(config.workers, len(self.of_stage(stage))) if name in names else 0)
         ]
+
+    def resize(self, stage: int, count: int) -> list[Slot]:
+        """For a stage that has loaded. Returns the slots that are to go."""
+        own = sorted(self.of_stage(stage), key=lambda slot: slot.number)
+        taken = {slot.number for slot in own}
+        for number in [number for number in range(count) if number not in taken][: max(0, count - len(own))]:
+            self.workers.append(slot := self._slot(stage, number))
+            slot.first_ready, slot.resumes, slot.is_on_trial = self._last_ready[stage], not own, bool(own)
+        self.remove(own[count:])
+        return own[count:]
+
+    def remove(self, slots: Collection[Slot]) -> None:
+        self.workers = [slot for slot in self.workers if slot not in slots]
+        self.outgoing += slots
 
     def adopt(self, sources: dict[str, str]) -> None:
         """Makes the incoming workers the stages' own."""
         stages = {slot.stage for slot in self.incoming}
-        self.outgoing += [slot for slot in self.workers if slot.stage in stages]
-        self.workers = [slot for slot in self.workers if slot.stage not in stages] + self.incoming
-        self.incoming = []
+        self.remove([slot for slot in self.workers if slot.stage in stages])
+        self.workers, self.incoming = self.workers + self.incoming, []
         if sources != self.sources:
             self.sources, self._profiles = sources, self._profiles and profiles_of(self.plan.folder, self.plan.config)
             for stage, name in enumerate(self._names):
@@ -107,7 +126,7 @@ class ProcessPool:
                 self._is_ready = is_ready
 
     def share_cores(self, now: float) -> None:
-        if now - self._cores_shared_at < _SHARE_EVERY or cores.operator_set_threads(os.environ):
+        if now - self._cores_shared_at < _SHARE_EVERY or not self.workers or cores.operator_set_threads(os.environ):
             return
         seen, self._cpu_seen = self._cpu_seen, {}
         stages = list(self.plan.config.stages.values())
@@ -117,11 +136,16 @@ class ProcessPool:
             total = self._cpu_seen[child.name] = child.status.cpu_seconds
             used[stage] += (total - seen.get(child.name, total)) * stages[stage].ranks
         if sum(used) > _BUSY_CORES * (now - self._cores_shared_at):
-            threads = cores.share_cores(self._cores, used, [max(1, own.workers * own.ranks) for own in stages])
+            counts = [max(1, len(self.of_stage(stage)) * own.ranks) for stage, own in enumerate(stages)]
+            threads = cores.share_cores(self._cores, used, counts)
             for stage, child in serving:
                 if not cores.operator_set_threads(dict(stages[stage].env)):
                     child.status.threads = threads[stage]
         self._cores_shared_at = now
+
+    def _slot(self, stage: int, number: int) -> Slot:
+        name = self._names[stage]
+        return Slot(name if self.plan.config.stages[name].most_workers == 1 else f"{name}.{number + 1}", stage, number)
 
     def _set_waits(self) -> None:
         """Tells each worker what it still has to wait for."""

@@ -26,6 +26,10 @@ class Slot:
     example_must_pass: bool = False
     too_many: int | None = None
     """The size of a call that the last child did not survive."""
+    resumes: bool = False
+    """Inputs wait for its stage, which was unloaded."""
+    is_on_trial: bool = False
+    """Its stage is growing. If its first child cannot load, the stage does without."""
 
     @property
     def is_serving(self) -> bool:

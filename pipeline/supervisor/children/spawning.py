@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
 
-from pipeline.core.child_protocol.specs import GatewaySpec, HttpSpec, Ranks, WorkerSpec
+from pipeline.core.child_protocol.specs import Ranks, WorkerSpec
 from pipeline.core.config import Config
 from pipeline.core.errors import SetupError
 from pipeline.core.settings.secrets import Secrets
@@ -29,25 +29,13 @@ class Spawner:
         own = {name: stage for name, stage in plan.config.stages.items() if stage.workers}
         for name, stage in own.items():
             _check_encoding(name, stage.env)
-        self._devices = {name: gpus.shares(name, stage, os.environ | dict(stage.env)) for name, stage in own.items()}
+        self._devices = {
+            name: gpus.shares(name, replace(stage, workers=stage.most_workers), os.environ | dict(stage.env))
+            for name, stage in own.items()
+        }
         self._pythons = {
             name: find_interpreter(plan, name, stage.python) for name, stage in own.items() if stage.python
         }
-
-    def http(self) -> ProcessGroup:
-        plan, listeners = self._plan, self._plan.listeners
-        assert listeners is not None
-        descriptors = listeners.callers.fileno(), listeners.owner.fileno()
-        gateway = plan.config.worker_socket if listeners.workers else None
-        metrics = bootstrap_command("metrics_process")
-        spec = HttpSpec(plan.config, plan.folder.code, *descriptors, gateway, metrics)
-        return self._server_process("http_process", spec, descriptors)
-
-    def gateway(self, name: str) -> ProcessGroup:
-        plan = self._plan
-        assert plan.listeners is not None and plan.listeners.workers is not None
-        spec = GatewaySpec(plan.config, plan.folder.code, name, plan.lock.name, plan.listeners.workers.fileno())
-        return self._server_process("gateway_process", spec, [spec.listener])
 
     def describe_worker(
         self, slot: Slot, name: str, sources: dict[str, str], profile: str | None
@@ -66,7 +54,7 @@ class Spawner:
             scratch=str(plan.lock.scratch / name),
             sources=sources,
             profile=profile,
-            task=plan.task,
+            task="resume" if slot.resumes else plan.task,
             example_must_pass=slot.example_must_pass,
             too_many=slot.too_many,
             relay=plan.relay,
@@ -93,10 +81,6 @@ class Spawner:
             command, spec = bootstrap_command("companion_process"), replace(spec, companion=theirs)
             return ProcessGroup([first, *others], Command(command, spec, self._secrets.environment(), [theirs]))
 
-    def _server_process(self, role: str, spec: HttpSpec | GatewaySpec, descriptors: Sequence[int]) -> ProcessGroup:
-        """Its secrets are in its spec, where the user's metrics file cannot inherit them."""
-        return ProcessGroup([Command(bootstrap_command(role), spec, self._secrets.environment(), descriptors)])
-
     def _environment(self, name: str, number: int) -> dict[str, str]:
         stage = self._plan.config.stages[name]
         given = {
@@ -105,7 +89,9 @@ class Spawner:
         if python := self._pythons.get(name):  # As if it had been activated.
             given = {key: value for key, value in given.items() if key not in ("PYTHONHOME", "VIRTUAL_ENV")}
             given["PATH"] = os.pathsep.join([os.path.dirname(python), given.get("PATH", os.defpath)])
-        environment = cores.worker_environment(given | dict(stage.env), self._cores, stage.workers * stage.ranks)
+        environment = cores.worker_environment(
+            given | dict(stage.env), self._cores, max(stage.workers, number + 1) * stage.ranks
+        )
         if (share := self._devices[name][number]) is not None:
             environment[gpus.VARIABLE] = share
         return environment
@@ -127,7 +113,9 @@ def _without_others_secrets(config: Config, own: str) -> Config:
         name: stage if name == own else replace(stage, env=(), health_url=None, health_token=None)
         for name, stage in config.stages.items()
     }
-    return replace(config, api_keys=(), worker_keys=(), webhook_secret=None, notice_webhook=None, stages=stages)
+    return replace(
+        config, api_keys=(), worker_keys=(), webhook_secret=None, notice_webhook=None, stages=stages, teams={}
+    )
 
 
 def _with_ranks(

@@ -1,6 +1,5 @@
 """The machine's cores, and each worker's share of them."""
 
-import contextlib
 import math
 import os
 import platform
@@ -11,6 +10,7 @@ from pathlib import Path
 import psutil
 
 from pipeline.supervisor.placement import gpus
+from pipeline.supervisor.placement.cgroups import ROOT, own_groups, read
 
 THREAD_VARIABLES = (
     "OMP_NUM_THREADS",
@@ -23,14 +23,13 @@ THREAD_VARIABLES = (
 _DOMINANT = 2 / 3
 
 
-def available_cores(cgroups: Path = Path("/sys/fs/cgroup")) -> int:
+def available_cores(cgroups: Path = ROOT) -> int:
     """Physical cores, within the affinity mask and any quota, which `os.cpu_count` ignores."""
     counts = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
     if hasattr(os, "sched_getaffinity"):
         counts.append(len(os.sched_getaffinity(0)))
-    own = cgroups / "".join(re.findall(r"^0::/(.*)$", _read(Path("/proc/self/cgroup")), re.MULTILINE))
-    quotas = [_read(folder / "cpu.max") for folder in (own, *own.parents) if folder.is_relative_to(cgroups)]
-    quotas.append(f"{_read(cgroups / 'cpu/cpu.cfs_quota_us')} {_read(cgroups / 'cpu/cpu.cfs_period_us')}")
+    quotas = [read(folder / "cpu.max") for folder in own_groups(cgroups)]
+    quotas.append(f"{read(cgroups / 'cpu/cpu.cfs_quota_us')} {read(cgroups / 'cpu/cpu.cfs_period_us')}")
     for quota in quotas:
         if match := re.fullmatch(r"(\d+)\s+(\d+)\s*", quota):
             counts.append(math.ceil(int(match[1]) / int(match[2])))
@@ -57,16 +56,10 @@ def share_cores(cores: int, cpu_seconds: Sequence[float], workers: Sequence[int]
 
 
 def describe_hardware(cores: int, environment: Mapping[str, str]) -> str:
-    model = re.search(r"^model name\s*:\s*(.+)$", _read(Path("/proc/cpuinfo")), re.MULTILINE)
+    model = re.search(r"^model name\s*:\s*(.+)$", read(Path("/proc/cpuinfo")), re.MULTILINE)
     parts = [f"{cores} x {model[1] if model else platform.machine()}"]
     for information in sorted(Path("/proc/driver/nvidia/gpus").glob("*/information")):
-        parts += re.findall(r"^Model:\s*(.+)$", _read(information), re.MULTILINE)
+        parts += re.findall(r"^Model:\s*(.+)$", read(information), re.MULTILINE)
     if gpus.VARIABLE in environment:
         parts.append(f"{gpus.VARIABLE}={environment[gpus.VARIABLE]}")
     return ", ".join(parts)
-
-
-def _read(path: Path) -> str:
-    with contextlib.suppress(OSError):
-        return path.read_text()
-    return ""

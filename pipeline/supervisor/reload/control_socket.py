@@ -28,6 +28,9 @@ class ReloadSocket:
         listener.setblocking(False)
         selector.register(listener, selectors.EVENT_READ, self._accept)
 
+    def close(self) -> None:
+        self._selector.unregister(self._listener)
+
     def _accept(self) -> bool:
         with contextlib.suppress(OSError):
             peer, _ = self._listener.accept()

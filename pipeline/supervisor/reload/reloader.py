@@ -9,6 +9,8 @@ from msgspec import Struct
 from pipeline.core.child_protocol.shared_status import Order
 from pipeline.core.code_digest import read_sources, source_files
 from pipeline.core.errors import SetupError
+from pipeline.core.settings.config_file import written_values
+from pipeline.core.settings.keys import KeyPath
 from pipeline.core.stage_discovery import CONFIG_FILE, find_folder
 from pipeline.supervisor.children.child import Child
 from pipeline.supervisor.children.process_pool import ProcessPool
@@ -19,6 +21,8 @@ _CHECK_EVERY = 0.4
 class Request(Struct, frozen=True):
     stages: tuple[str, ...] = ()
     """With none, all."""
+    pipeline: str | None = None
+    """Of a server's several. With none, those whose code has changed."""
 
 
 class Reply(Struct, frozen=True):
@@ -50,6 +54,15 @@ class Reloader:
 
     def request(self, request: Request, replier: Replier | None) -> None:
         self._queue.append((request, replier))
+
+    @property
+    def has_new_code(self) -> bool:
+        return read_sources(self._code) != self._pool.sources
+
+    def close(self) -> None:
+        for replier in filter(None, [self._replier, *(replier for _, replier in self._queue)]):
+            replier(Reply(False, "it stopped before the reload was done."))
+        self._replier, self._queue = None, []
 
     def turn(self, now: float) -> None:
         pool = self._pool
@@ -139,10 +152,11 @@ class Reloader:
         is_local = changed <= set(self._pool.plan.folder.stages) and not _are_imported(changed, self._code)
         self.request(Request(tuple(changed) if is_local else ()), None)
 
-    def _read_settings(self) -> bytes:
-        with contextlib.suppress(OSError):
-            return Path(self._pool.plan.folder.root, CONFIG_FILE).read_bytes()
-        return b""
+    def _read_settings(self) -> list[tuple[KeyPath, str]] | None:
+        """Without the teams, which a reload does bring in."""
+        with contextlib.suppress(OSError, SetupError):
+            return [(path, text) for path, text in written_values(self._pool.plan.folder) if path[:1] != ("teams",)]
+        return None
 
 
 def _are_imported(names: set[str], code: Path) -> bool:

@@ -20,7 +20,7 @@ def server(serve_for_module):
 
 
 def test_every_file_of_the_page_is_served_without_a_key_and_no_data_is(server):
-    for file in STATIC.iterdir():
+    for file in set(STATIC.iterdir()) - {STATIC / "pipelines.html"}:  # Only a server of several has that one.
         reply = server.http.get({"index.html": "/", "docs.html": "/docs"}.get(file.name, f"/_dashboard/{file.name}"))
         assert (reply.status_code, reply.content) == (200, file.read_bytes()), file
         assert server.http.get(reply.url, headers={"If-None-Match": reply.headers["etag"]}).status_code == 304

@@ -106,7 +106,7 @@ def test_while_the_database_is_away_everything_says_so(rig, relay):
 def test_a_handle_gives_up_on_silence_and_then_connects_again(rig, relay, monkeypatch):
     with contextlib.closing(PostgresIndex(rig.config)) as handle:
         handle.workers()
-        monkeypatch.setattr(handle._db.pool._idle[0].session, "_patience", 0.1)
+        monkeypatch.setattr(handle._db.pool._stock.idle[0].session, "_patience", 0.1)
         relay.is_silent = True
         with pytest.raises(Unavailable, match="silent"):
             handle.workers()

@@ -2,10 +2,10 @@
 
 const SVG_TAGS = new Set(["svg", "path", "rect", "line", "g", "text", "title"]);
 
-/** What the dashboard and the API reference share their key and their choices under. */
-export const HOME = new URL(".", location.href).pathname;
-
 export const byId = (id) => document.getElementById(id);
+
+/** The top of the server. All its pages share their key and their choices under it. */
+export const HOME = new URL(byId("home")?.href ?? ".", location.href).pathname;
 
 /** h("p.hint", {title: "x"}, "text", child). Children that are null, undefined or false are left out. */
 export function h(selector, ...children) {

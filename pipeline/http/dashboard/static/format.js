@@ -5,7 +5,10 @@ import { h } from "./dom.js";
 const NONE = "–";
 const SHORT = new Intl.NumberFormat("en", { maximumSignificantDigits: 3, notation: "compact" });
 const WHOLE = new Intl.NumberFormat("en");
-const TONES = { succeeded: "good", failed: "bad", timed_out: "warn", running: "live", busy: "live", loading: "warn" };
+const TONES = {
+  ...{ succeeded: "good", ready: "good", failed: "bad", running: "live", busy: "live" },
+  ...{ timed_out: "warn", loading: "warn", draining: "warn" },
+};
 
 const orNone = (format) => (value) => (value === null || value === undefined ? NONE : format(value));
 

@@ -38,10 +38,12 @@ export class Lists {
     };
   }
 
-  async refresh(now) {
+  async refresh(now, isTeam) {
     this.#now = now;
-    const [{ notices }] = await Promise.all([read("notices"), this.#showFailures(), this.#showJobs(false)]);
-    fill(byId("notices"), notices.map((notice) => noticeRow(notice, now)), "There are no notices.");
+    const told = isTeam ? { notices: [] } : read("notices");
+    const [{ notices }] = await Promise.all([told, this.#showFailures(), this.#showJobs(false)]);
+    const none = isTeam ? "A team's key cannot read the notices." : "There are no notices.";
+    fill(byId("notices"), notices.map((notice) => noticeRow(notice, now)), none);
   }
 
   async #showFailures() {

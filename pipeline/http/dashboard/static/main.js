@@ -39,11 +39,11 @@ async function round() {
     exampleFrom = from;
   }
   form.offer(overview.stages.flatMap((stage) => stage.functions));
-  await lists.refresh(overview.now);
+  await lists.refresh(overview.now, overview.is_team);
   if (keyChanges !== keyChangesBefore) return; // The key that read all this may have been forgotten since.
   if (overview.is_draining) showHealth("Draining", "warn");
   else if (overview.trouble) showHealth("Not ready", "bad", `${overview.trouble}.`);
-  else if (overview.stages.every((stage) => loaded(stage).length)) showHealth("Ready", "good");
+  else if (overview.stages.every((stage) => loaded(stage).length || stage.is_on_demand)) showHealth("Ready", "good");
   else showHealth("Not ready", "warn");
   if (byId("main").hidden) {
     hideLogin();

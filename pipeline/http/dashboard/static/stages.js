@@ -12,8 +12,8 @@ export function stagesView({ stages, finding }, timeline) {
 }
 
 /** The key in FLAGS of what is the matter with it, if anything is. */
-export function flagOf({ name, workers }, finding) {
-  const lack = workers.length ? workers.every(({ state }) => state === "loading") && "loading" : "unstaffed";
+export function flagOf({ name, workers, is_on_demand: isOnDemand }, finding) {
+  const lack = workers.length ? workers.every(({ state }) => state === "loading") && "loading" : !isOnDemand && "unstaffed";
   return lack || (finding.stage === name && finding.kind);
 }
 
@@ -54,7 +54,7 @@ function waitingNote({ waiting, delayed, oldest_seconds }) {
   return waiting ? `oldest ${duration(oldest_seconds)}` : undefined;
 }
 
-function workersView({ workers, restarts }) {
+function workersView({ workers, restarts, is_on_demand: isOnDemand }) {
   const busy = workers.filter(({ state }) => state === "busy").length;
   const remote = workers.filter((worker) => worker.is_remote).length;
   const replaced = Object.entries(restarts).filter(([, count]) => count);
@@ -62,7 +62,7 @@ function workersView({ workers, restarts }) {
     "details.workers",
     h(
       "summary",
-      `${counted(workers.length, "worker")}${remote ? `, ${remote} remote` : ""}`,
+      !workers.length && isOnDemand ? "Unloaded until an input comes" : `${counted(workers.length, "worker")}${remote ? `, ${remote} remote` : ""}`,
       h(
         "span.dots",
         { role: "img", "aria-label": `${busy} busy`, title: `${busy} busy` },

@@ -11,6 +11,7 @@ from starlette.responses import Response
 
 from pipeline.core.jobs import Job
 from pipeline.core.text import encodable
+from pipeline.http.auth import caller_of
 from pipeline.http.delivery.job_response import has_only_invalid_inputs
 from pipeline.http.delivery.job_watcher import Waiter
 from pipeline.http.dialects.fastdeploy import body_formats, decoding
@@ -70,7 +71,8 @@ class Inference:
             if body.size > LARGE_BYTES:
                 raise Problem(413, "The body is too long for one that only names a `unique_id`.")
             id = decoding.id_in(body.finish())
-        if (job := await self._service.watcher.wait(id, call.request.receive, 0)) is None:
+        is_visible = await self._service.visible(caller_of(call.request), [id])
+        if not is_visible or (job := await self._service.watcher.wait(id, call.request.receive, 0)) is None:
             return call.encoding.response(Answer(False, id, reason=_UNKNOWN), 200)
         return await self._reply(call, job, id, 200)
 
@@ -79,8 +81,16 @@ class Inference:
         dialect = body_formats.DIALECT if seconds is None else body_formats.ASYNC_DIALECT
         submission = await self._service.bodies.read_rest(self._receiver(call), call.declared, dialect)
         try:
-            receive = call.request.receive
-            return self._submitter.enqueue(submission, receive, seconds, paths_as_text=True, patience=patience)
+            caller, receive = caller_of(call.request), call.request.receive
+            return self._submitter.enqueue(
+                caller,
+                dict(call.request.scope["headers"]),
+                submission,
+                receive,
+                seconds,
+                paths_as_text=True,
+                patience=patience,
+            )
         except BaseException:
             self._service.files.discard(submission.drafts())
             raise

@@ -14,7 +14,7 @@ from pipeline.http.dialects.fastdeploy.extra_metrics import ExtraMetrics
 from pipeline.http.dialects.fastdeploy.query_numbers import seconds_and_percentage_in, seconds_in
 from pipeline.http.dialects.fastdeploy.recent_totals import RecentTotals, Totals
 from pipeline.http.request import parameters
-from pipeline.http.routes.status import storage_failure
+from pipeline.http.routes.status import lacking_stages, storage_failure
 from pipeline.http.service import Service
 from pipeline.index.contract import Unavailable
 
@@ -37,7 +37,7 @@ class Monitoring:
         self._has_loaded = False
         # Here and now, so that no job of this process ends before it.
         service.reads.call(lambda jobs: jobs.snapshot(), lambda read: isinstance(read, Snapshot) and self._record(read))
-        self._reading = asyncio.create_task(self._keep_reading())
+        service.start(self._keep_reading())
 
     async def health(self, request: Request) -> Response:
         query = parameters.query(request.scope["query_string"], (PENDING, UP_TIME, FAILED, TIMED_OUT))
@@ -100,16 +100,21 @@ class Monitoring:
 
     def _record(self, snapshot: Snapshot) -> Snapshot:
         self._recent.record(snapshot.counters)
-        self._has_loaded |= all(any(one.state == "ready" for one in stage.workers) for stage in snapshot.stages)
+        self._has_loaded |= not lacking_stages(
+            self._service, [one for stage in snapshot.stages for one in stage.workers]
+        )
         return snapshot
 
     async def _keep_reading(self) -> None:
-        while True:
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._recent.in_use.wait(), _READ_UNUSED_EVERY - _READ_EVERY)
-            await asyncio.sleep(_READ_EVERY)
-            with contextlib.suppress(Exception):  # The supervisor reports an index that cannot be read.
-                await self._snapshot()
+        try:
+            while True:
+                with contextlib.suppress(TimeoutError):
+                    await asyncio.wait_for(self._recent.in_use.wait(), _READ_UNUSED_EVERY - _READ_EVERY)
+                await self._service.pause(_READ_EVERY)
+                with contextlib.suppress(Exception):  # The supervisor reports an index that cannot be read.
+                    await self._snapshot()
+        finally:
+            await self._extras.close()
 
 
 def _gauges(totals: Totals, unfinished: int) -> dict[str, tuple[float, str]]:

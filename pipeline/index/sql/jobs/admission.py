@@ -8,12 +8,14 @@ from typing import Any
 import msgspec
 
 from pipeline.core.graph import INPUT
-from pipeline.core.jobs import Admission, KeyReused, NewJob, Options, QueueFull, UnknownFunction
+from pipeline.core.jobs import Admission, KeyReused, NewJob, Options, UnknownFunction
 from pipeline.core.records import Record
 from pipeline.core.states import Flag
+from pipeline.core.teams import NO_TEAM, stored_priority
 from pipeline.index.spool import Draft
 from pipeline.index.sql import tasks
 from pipeline.index.sql.jobs.ids import TOKEN_LENGTH, public_id
+from pipeline.index.sql.jobs.quotas import Quotas
 from pipeline.index.sql.records import fan_out
 from pipeline.index.sql.records.part_pages import Cell
 from pipeline.index.sql.task_kinds import Kind, Task
@@ -23,8 +25,8 @@ from pipeline.index.sql.workers import direct_dispatch
 _INSERT_JOB = """
 INSERT INTO jobs (
     id, token, stage_list, total, open, state, keep_briefly, phase, due, opened_at, queue_timeout, created_at,
-    key, fingerprint, has_options
-) VALUES (?1, ?2, ?3, ?4, ?4, 0, ?5, 0, ?6, ?7, ?8, ?9, ?10, ?11, ?12)
+    key, fingerprint, has_options, team
+) VALUES (?1, ?2, ?3, ?4, ?4, 0, ?5, 0, ?6, ?7, ?8, ?9, ?10, ?11, ?12, ?13)
 """
 _INSERT_RECORD = """
 INSERT INTO records (id, queue_order, job, stage, priority, deadline, since, size, file, value, flags)
@@ -48,35 +50,44 @@ class SubmissionGroup:
         self._keys: dict[str, tuple[str, bytes | None]] = {}
         self._is_plain = not (draft.written or _forks(tx))
         self._inputs_a_step = tx.db.records_a_step(INPUT)
-        if keys := {job.key for job in jobs if job.key is not None}:
+        if keys := {_stored_key(job) for job in jobs if job.key is not None}:
             tx.db.lock_keys(keys)
             self._stored_keys = {key: tx.db.rows(_WITH_KEY, (key,)) for key in keys}
+        teams = [job.team for job in jobs if job.team is not None]
+        self._quotas, self._has_teams = Quotas(tx, teams), bool(teams)
         # Jobs that are refused leave a gap in the ids.
         self._next_id: int = tx.db.reserve_ids(sum([len(job.inputs) or 1 for job in jobs]) or 1, for_parts=False)[0][0]
         tx.load()
 
     def admit(self, job: NewJob) -> Admission:
-        tx, draft, total, key, options = self._tx, self._draft, len(job.inputs), job.key, job.options
+        tx, draft, total, key, options = (
+            self._tx,
+            self._draft,
+            len(job.inputs),
+            job.key and _stored_key(job),
+            job.options,
+        )
         summary, now, start = tx.summary, tx.now, self._end
         end = self._end = start + total
         if key is not None and (known := self._keys.get(key) or self._job_with_key(key)):
             return known[0] if known[1] == job.fingerprint else KeyReused()
         if options and options.function and isinstance(lack := summary.lacks(options.function), UnknownFunction):
             return lack
-        if total and (full := queue_refusal(tx, total)):
+        if full := self._quotas.take(total, job.team):
             return full
+        team = NO_TEAM if job.team is None else job.team.number
+        priority = stored_priority(team, job.priority) if team else job.priority
         number, at = self._next_id, len(self._jobs) * TOKEN_LENGTH
         token = self._tokens[at : at + TOKEN_LENGTH]
         self._next_id += total or 1
-        summary.inputs += total
-        summary.count(0, job.priority, total, sum(draft.sizes[start:end]))
+        summary.count(0, priority, total, sum(draft.sizes[start:end]))
         flags = self._keep_options(number, options) if options else 0
         brief = job.brief and not (options and options.files)
         times = now + job.queue_timeout, now, job.queue_timeout, self._created_at
         self._jobs.append(
-            (number, token, summary.stage_list, total, brief, *times, key, job.fingerprint, bool(options))
+            (number, token, summary.stage_list, total, brief, *times, key, job.fingerprint, bool(options), team)
         )
-        shared = number, job.priority, now + job.queue_timeout, now
+        shared = number, priority, now + job.queue_timeout, now
         if total > _STEPS_AT_ONCE * self._inputs_a_step and not tx.db.is_concurrent:
             end = start + _STEPS_AT_ONCE * self._inputs_a_step
             self._add_later(number, number - start, end, (*shared, flags))
@@ -93,7 +104,7 @@ class SubmissionGroup:
 
     def write(self) -> None:
         tx, records = self._tx, self._records
-        tx.summary_changed = bool(self._jobs)
+        tx.summary_changed = bool(self._jobs) or self._has_teams  # A team's refusals are counted.
         tx.db.each(_INSERT_JOB, self._jobs)
         if records:
             _insert(tx, records)
@@ -113,12 +124,14 @@ class SubmissionGroup:
     def _keep_options(self, number: int, options: Options) -> int:
         """Returns the flags for the job's records."""
         names = None if options.names is None else msgspec.msgpack.encode(options.names)
-        row = number, options.function, options.webhook, options.params, names, options.webhook_format
-        self._tx.db.rows("INSERT INTO options VALUES (?, ?, ?, ?, ?, ?)", row)
+        row = number, options.function, options.webhook, options.params, names, options.webhook_format, options.trace
+        self._tx.db.rows("INSERT INTO options VALUES (?, ?, ?, ?, ?, ?, ?)", row)
         if options.files:
             self._tx.attach(number, options.files)
         self._is_plain = False
-        return Flag.PARAMS * bool(options.params) | Flag.NAMED * bool(options.function)
+        return (
+            Flag.PARAMS * bool(options.params) | Flag.NAMED * bool(options.function) | Flag.TRACED * bool(options.trace)
+        )
 
     def _job_with_key(self, key: str) -> tuple[str, bytes | None] | None:
         return next(((public_id(token, id), fingerprint) for token, id, fingerprint in self._stored_keys[key]), None)
@@ -130,6 +143,11 @@ def add_inputs(tx: Transaction, task: Task) -> None:
     values = list(zip(*columns, strict=True))
     _insert(tx, [(id, *shared, *value, flags) for id, value in enumerate(values, task.record)])
     tx.budget -= len(values)
+
+
+def _stored_key(job: NewJob) -> str:
+    """Each team has keys of its own. No header can hold the line break, so no plain key can pass for a team's."""
+    return f"{job.team.number}\n{job.key}" if job.team and job.team.number else job.key or ""
 
 
 def _forks(tx: Transaction) -> bool:
@@ -147,13 +165,3 @@ def _insert(tx: Transaction, rows: Sequence[tuple[Any, ...]]) -> None:
             record = Record(id, job, INPUT, priority, deadline, since, size, b"", b"", flags)
             inputs.append((record, Cell(size, file, value)))
         fan_out.fork(tx, inputs, [row[0] for row in rows])
-
-
-def queue_refusal(tx: Transaction, inputs: int) -> QueueFull | None:
-    """If that many more inputs do not fit: how long the slowest stage takes for the excess."""
-    if (excess := tx.summary.inputs + inputs - tx.db.config.limits.queued) <= 0:
-        return None
-    stages = zip(tx.summary.counters.stages, tx.summary.loads, tx.db.stages, strict=False)
-    paces = [counters.pace / max(1, load.workers) / config.concurrency for counters, load, config in stages]
-    rates = [config.rate_limit for config in tx.db.stages if config.rate_limit]
-    return QueueFull(excess * max(paces + [rate.seconds_each for rate in rates if not rate.counts_calls]))

@@ -4,21 +4,24 @@ import tempfile
 from collections.abc import Collection, Sequence
 from typing import TypeAlias
 
-from pipeline.core.jobs import Admission, NewJob
+from pipeline.core.jobs import Admission, NewJob, QueueFull
 from pipeline.core.states import Code, Failure, State
+from pipeline.core.teams import Team
+from pipeline.core.traces import Traced
 from pipeline.index.contract import Conflict, QueueLimit
 from pipeline.index.disk_errors import reporting_disk_errors
 from pipeline.index.sql import task_runner, tasks
 from pipeline.index.sql.database import Database
 from pipeline.index.sql.job_progress import BRIEF, KEPT, OPEN
-from pipeline.index.sql.jobs import deletion
-from pipeline.index.sql.jobs.admission import SubmissionGroup, queue_refusal
+from pipeline.index.sql.jobs import deletion, span_outbox
+from pipeline.index.sql.jobs.admission import SubmissionGroup
 from pipeline.index.sql.jobs.ids import number_and_token
+from pipeline.index.sql.jobs.quotas import Quotas
 from pipeline.index.sql.task_kinds import Kind
 from pipeline.index.sql.transaction import Transaction
 
 _CHECK_EVERY = 0.25
-_FIND = "SELECT id, total, phase, stage_list, queue_timeout FROM jobs WHERE id = ? AND token = ? /* FOR UPDATE */"
+_FIND = "SELECT id, total, phase, stage_list, queue_timeout, team FROM jobs WHERE id = ? AND token = ? /* FOR UPDATE */"
 _UNSUCCESSFUL = f"""
 SELECT count(*) FROM records WHERE id >= ? AND id < ? AND state BETWEEN {State.TIMED_OUT:d} AND {State.CANCELLED:d}
 """
@@ -31,7 +34,7 @@ UPDATE jobs SET keep_briefly = 0, phase = CASE phase WHEN {BRIEF} THEN {KEPT} EL
 WHERE id = ? AND token = ?
 """
 _STOPS = Kind.STOP_INPUTS, Kind.STOP_PARTS
-_Found: TypeAlias = tuple[int, int, int, int, float]
+_Found: TypeAlias = tuple[int, int, int, int, float, int]
 
 
 class SqlJobControl:
@@ -70,23 +73,24 @@ class SqlJobControl:
         self._catch_up()
         return bool(found)
 
-    def retry(self, id: str) -> bool:
-        db = self._db
+    def retry(self, id: str, teams: Collection[Team] = ()) -> bool:
+        db, refusal = self._db, None
         with Transaction(db) as tx:
             if not (found := _find(tx, id)):
                 return False
-            number, total, phase, stage_list, queue_timeout = found
+            number, total, phase, stage_list, queue_timeout, team = found
             if phase == OPEN:
                 raise Conflict("the job has not ended; wait for it, or cancel it first")
             [(count,)] = db.rows(_UNSUCCESSFUL, (number, number + total))
-            if count:
-                _require_room(tx, count, stage_list)
+            if count and not (refusal := _take_room(tx, count, stage_list, _team_among(teams, team))):
                 db.rows(_REOPEN, (count, tx.now + queue_timeout, tx.now, number))
-                tx.summary.inputs += count
                 # Old tasks must not stop the job again, and its webhook must not report the old ending.
                 db.each("DELETE FROM tasks WHERE job = ? AND kind = ?", [(number, kind) for kind in _STOPS])
                 db.rows("DELETE FROM webhooks WHERE job = ?", (number,))
+                span_outbox.renew_trace(db, number)
                 tasks.add(tx, number, Kind.REOPEN_INPUTS)
+        if refusal:
+            raise QueueLimit(db.config.limits.queued, refusal)
         self._catch_up()
         return True
 
@@ -107,6 +111,13 @@ class SqlJobControl:
         with Transaction(self._db) as tx:
             tx.db.each(_KEEP, sorted(map(number_and_token, ids)))
 
+    def take_spans(self, most: int) -> list[Traced]:
+        if not span_outbox.has_any(self._db):
+            return []
+        with Transaction(self._db) as tx:
+            tx.summary_changed = False
+            return span_outbox.take(tx.db, most)
+
     def _catch_up(self) -> None:
         task_runner.catch_up(self._db)
         self._db.jobs_with_tasks.clear()  # The next caller must not pay for this job.
@@ -123,13 +134,19 @@ def _stop(tx: Transaction, job: _Found, reason: str) -> None:
         tasks.add(tx, job[0], Kind.STOP_INPUTS, content=tasks.Ending(Failure(Code.CANCELLED, reason)))
 
 
-def _require_room(tx: Transaction, inputs: int, stage_list: int) -> None:
+def _team_among(teams: Collection[Team], number: int) -> Team | None:
+    """A team that is gone from the settings has no quotas, but its jobs stay its own."""
+    return next((team for team in teams if team.number == number), Team("", number) if number or teams else None)
+
+
+def _take_room(tx: Transaction, inputs: int, stage_list: int, team: Team | None) -> QueueFull | None:
     db, limit = tx.db, tx.db.config.limits.queued
     if stage_list != tx.summary.stage_list:
         raise Conflict("the stages have changed since the job was submitted; submit it again")
     if inputs > limit:
         raise Conflict(f"{inputs} inputs are more than limits.queued, which is {limit}; split the job")
-    if full := queue_refusal(tx, inputs):
-        raise QueueLimit(limit, full.retry_after)
+    if team and team.queued and inputs > team.queued:
+        raise Conflict(f"{inputs} inputs are more than teams.{team.name}.queued, which is {team.queued}; split the job")
     db.require_files()
     db.disk_space.for_jobs(0, db.clock())
+    return Quotas(tx, [team] if team else []).take(inputs, team)

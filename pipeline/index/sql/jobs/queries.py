@@ -2,7 +2,7 @@
 
 import sys
 from bisect import bisect_left
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -25,11 +25,13 @@ from pipeline.core.jobs import (
 from pipeline.core.records import FIRST_PART, Worker
 from pipeline.core.schemas import StageSchemas
 from pipeline.core.states import Failure, Flag, State
+from pipeline.core.teams import priorities_of, team_of
 from pipeline.index.spool import SpooledValue
 from pipeline.index.sql.database import Database, Reading
 from pipeline.index.sql.job_progress import BRIEF, KEPT, OWING
 from pipeline.index.sql.jobs import stream_events
 from pipeline.index.sql.jobs.ids import number_and_token, number_of, public_id
+from pipeline.index.sql.summary import Summary
 from pipeline.index.sql.workers import registration
 from pipeline.index.sql.workers.queue import read_example
 
@@ -120,6 +122,14 @@ class SqlQueries:
         open = {public_id(*row) for row in rows}
         return [id for id in ids if id not in open]
 
+    def of_team(self, ids: Collection[str], team: int) -> list[str]:
+        with Reading(self._db) as db:
+            rows = db.rows(
+                f"SELECT j.token, j.id FROM {_BY_NUMBER} WHERE team = ?", (db.bound(map(number_of, ids)), team)
+            )
+        own = {public_id(*row) for row in rows if row[0]}
+        return [id for id in ids if id in own]
+
     def events(self, id: str, after: int) -> Events | None:
         return stream_events.read(self._db, id, after, self._stages)
 
@@ -128,12 +138,12 @@ class SqlQueries:
         rows = self._db.rows(sql, (*number_and_token(id), key)) if key.isascii() else None
         return File(key, rows[0][0]) if rows else None
 
-    def page(self, status: Status | None, start: int | None, limit: int) -> Page:
+    def page(self, status: Status | None, start: int | None, limit: int, team: int | None = None) -> Page:
         jobs: list[Job] = []
         with Reading(self._db) as db:
             below = _ABOVE_ALL if start is None else min(max(start + 1, 0), _ABOVE_ALL)
             step = max(limit + 1, _FEWEST_OPEN if status == "queued" else 0)
-            while numbers := _numbers(db, status, below, step):
+            while numbers := _numbers(db, status, team, below, step):
                 rows = db.rows(_JOBS, (db.bound(numbers),))
                 listed = self._jobs(rows, _positions(db, rows), {})
                 jobs += [job for job, row in zip(listed, rows, strict=True) if row[1] and status in (None, job.status)]
@@ -180,7 +190,7 @@ class SqlQueries:
                 oldest = max(0.0, now - min(arrivals, default=now))
                 waiting = load.records + load.delayed - len(held)
                 stages.append(StageSnapshot(counters, waiting, len(held), oldest, own, busy, load.delayed))
-        return Snapshot(totals, stages)
+        return Snapshot(totals, stages, summary.unfinished_by_team())
 
     def job_times(self, earlier: JobTimes | None, most: int) -> JobTimes:
         with Reading(self._db) as db:
@@ -240,17 +250,28 @@ def _positions(db: Database, rows: Sequence[Any]) -> dict[int, int]:
     for number, total, priority in unbegun:
         if bisect_left(held, number) < bisect_left(held, number + total):
             continue
-        front, [(last,)] = asked[priority]
+        (front, [(last,)]), (_, highest) = asked[priority], priorities_of(team_of(priority))
         if (ahead := bisect_left(front, (number,))) == most:
             ahead = max(ahead, round((counts[priority] - 1) * (number - front[0][0]) / (last - front[0][0])))
-        ahead += sum(count for other, count in counts.items() if other > priority)
-        positions[number] = ahead - bisect_left(held_in_order, (-priority, number))
+        ahead += sum(count for other, count in counts.items() if priority < other <= highest)
+        ahead -= bisect_left(held_in_order, (-priority, number)) - bisect_left(held_in_order, (-highest,))
+        positions[number] = ahead + _of_other_teams(db.summary(), team_of(priority), ahead)
     return positions
 
 
-def _numbers(db: Database, status: Status | None, below: int, limit: int) -> list[int]:
+def _of_other_teams(summary: Summary, team: int, ahead: int) -> int:
+    """About how many of their inputs have their turns while those of this team do."""
+    waiting, shares = Counter[int](), summary.team_shares
+    for priority, count in summary.by_priority.items() if summary.by_team else ():
+        waiting[team_of(priority)] += count
+    turns = ahead / shares.get(team, 1.0)
+    return sum(min(count, round(turns * shares.get(other, 1.0))) for other, count in waiting.items() if other != team)
+
+
+def _numbers(db: Database, status: Status | None, team: int | None, below: int, limit: int) -> list[int]:
     """The next row numbers, highest first, of jobs that may have that status."""
     claimed: Sequence[Any] = ()
+    of_team, teams = ("", ()) if team is None else ("AND team > 0 AND team = ?", (team,))
     if status is None:
         source = "WHERE true"
     elif status == "queued":
@@ -258,9 +279,12 @@ def _numbers(db: Database, status: Status | None, below: int, limit: int) -> lis
     elif status == "running":
         source = f"INDEXED BY jobs_due WHERE phase = 0 AND {_PRIORITY} IS NULL"
         if held := db.claims.held(0):
-            claimed = db.rows(f"SELECT DISTINCT job {_RECORDS} WHERE job < ?", (db.bound(held), below))
+            holders = db.rows(f"SELECT DISTINCT job, priority {_RECORDS} WHERE job < ?", (db.bound(held), below))
+            claimed = [(job,) for job, priority in holders if team in (None, team_of(priority))]
     else:
         state = State[status.upper()]
         source = f"WHERE state = {state:d} AND phase > 0 {'AND state > 1' if state > State.SUCCEEDED else ''}"
-    rows = db.rows(f"SELECT id FROM jobs j {source} AND id < ? ORDER BY id DESC LIMIT ?", (below, limit))
+    rows = db.rows(
+        f"SELECT id FROM jobs j {source} {of_team} AND id < ? ORDER BY id DESC LIMIT ?", (*teams, below, limit)
+    )
     return sorted({number for (number,) in (*rows, *claimed)}, reverse=True)[:limit]

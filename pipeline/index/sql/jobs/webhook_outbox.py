@@ -40,7 +40,7 @@ class SqlWebhooks:
                     "timestamp": timestamp(notice.time),
                     "source": notice.source,
                     "text": notice.text,
-                }
+                } | ({"pipeline": name} if (name := tx.db.config.listed_as) else {})
                 owe_webhook(tx.db, tx.now, url, None, msgspec.json.encode(body))
 
     def due_webhooks(self, most: int) -> list[Webhook]:

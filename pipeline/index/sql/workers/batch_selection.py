@@ -14,6 +14,7 @@ from pipeline.core.records import Idle, Worker
 from pipeline.core.states import Code, Failure, Flag
 from pipeline.index.sql.records import lookup, transitions
 from pipeline.index.sql.transaction import Transaction
+from pipeline.index.sql.workers.fair_shares import FairShares, count_urgent
 from pipeline.index.sql.workers.rate_limits import Allowance
 
 _WIDER = 8
@@ -22,7 +23,7 @@ _WIDER = 8
 _Kind: TypeAlias = tuple[str, ...]
 """A function, and whatever else a batch must agree on. It is empty for records that have none of these."""
 _CLOSING = "", "closing"
-_AFFECT_BATCHES = Flag.LASTING | Flag.CLOSING
+_AFFECT_BATCHES, _TRACED = Flag.PARAMS | Flag.NAMED | Flag.CLOSING, Flag.TRACED.value
 
 
 class Selection(Struct, frozen=True, gc=False):
@@ -30,22 +31,29 @@ class Selection(Struct, frozen=True, gc=False):
     spares: Sequence[int] | None
     """Records that may stand in for those that a concurrent worker takes first. See `Claims.take`."""
     kind: _Kind
-    has_flags: bool
+    has_options: bool
     leaves_some: bool
     is_suspect: bool
 
 
-def select(tx: Transaction, worker: Worker, chooser: Chooser, most: int) -> list[Selection | Idle]:
+def select(tx: Transaction, worker: Worker, chooser: Chooser, shares: FairShares, most: int) -> list[Selection | Idle]:
     """Up to `most` batches from one look at the queue. An Idle comes last, and says that asking again is no use yet."""
     db, window, kind = tx.db, chooser.window, _Kind()
     allowance = Allowance(tx, worker.stage) if db.stages[worker.stage].rate_limit else None
     may_have_changed = worker.stage in tx.wakeups or allowance is not None  # It may have had to wait for the lock.
-    rows = db.claims.waiting(worker.stage, window + most, may_have_changed=may_have_changed)
+    teams = list(tx.summary.unfinished_by_team()) if tx.summary.by_team else ()
+    teams = teams if len(teams) > 1 else ()
+
+    def front(most: int, *, may_have_changed: bool = False) -> Sequence[Any]:
+        rows = db.claims.waiting(worker.stage, most, teams, may_have_changed=may_have_changed)
+        return shares.merge(rows, tx.summary.team_shares, most + db.claims.spares) if teams else rows
+
+    rows = front(window + most, may_have_changed=may_have_changed)
     left = len(rows)
-    if has_flags := bool(reduce(or_, map(itemgetter(4), rows), 0) & _AFFECT_BATCHES):
+    if has_flags := bool((flags := reduce(or_, map(itemgetter(4), rows), 0)) & _AFFECT_BATCHES):
         alike = _like_the_first(tx, worker, rows)
         if alike is not None and len(alike[0]) < window < left:
-            alike = _like_the_first(tx, worker, db.claims.waiting(worker.stage, _WIDER * window))
+            alike = _like_the_first(tx, worker, front(_WIDER * window))
         if alike is None:
             return [Idle(0.0)]
         rows, kind = alike
@@ -61,6 +69,7 @@ def select(tx: Transaction, worker: Worker, chooser: Chooser, most: int) -> list
             return [*selections, chosen]
         if allowance is not None:
             allowance.pay(len(chosen))
+        (shares.charge if teams else shares.charge_alone)(chosen)
         ids, left = [row[0] for row in chosen], left - len(chosen)
         is_last = is_suspect or len(selections) + 1 == most
         has_rivals = db.is_concurrent and tx.summary.loads[worker.stage].workers > 1
@@ -68,7 +77,8 @@ def select(tx: Transaction, worker: Worker, chooser: Chooser, most: int) -> list
             taken = set(ids)
             rows = [row for row in rows if row[0] not in taken]
         spares = _spares(rows, chosen) if has_rivals else None
-        selections.append(Selection(ids, spares, kind, has_flags, left > 0, is_suspect))
+        has_options = has_flags or bool(flags & _TRACED and (spares or any(row[4] & _TRACED for row in chosen)))
+        selections.append(Selection(ids, spares, kind, has_options, left > 0, is_suspect))
         if is_last or not (sees_all or len(rows) >= window):
             return selections
     return [*selections, Idle()]
@@ -83,7 +93,10 @@ def _ask(tx: Transaction, stage: int, chooser: Chooser, rows: Sequence[Any], kin
     if not db.graph.is_chain:  # A record in two branches counts once, and the stages beside this one do not feed it.
         unfinished = db.graph.heaviest_path(stage, [load.records for load in summary.loads])
         paces = [0.0 if db.graph.is_beside(stage, at) else pace for at, pace in enumerate(paces)]
-    urgent, oldest_wait = priorities.count(priorities[0]), max(0.0, tx.now - db.claims.since(rows[0]))
+    urgent = priorities.count(priorities[0])
+    if summary.by_team and urgent < len(priorities):
+        urgent = count_urgent(priorities)
+    oldest_wait = max(0.0, tx.now - db.claims.since(rows[0]))
     backlog = Backlog(sizes, urgent, oldest_wait, unfinished, paces, workers, function_of(kind), kind)
     choice = chooser.choose(backlog, db.clock())
     return [rows[position] for position in choice.take] or Idle(choice.wait)

@@ -14,6 +14,7 @@ from pipeline.index.sql.jobs import stream_events
 from pipeline.index.sql.records import gathered_values, lookup, transitions
 from pipeline.index.sql.transaction import Transaction
 from pipeline.index.sql.workers import batch_selection
+from pipeline.index.sql.workers.fair_shares import FairShares
 
 _STREAMED, _GATHERED = Flag.STREAMED.value, Flag.GATHERED.value
 _AFTER_LOSING_A_RACE = 0.001
@@ -30,14 +31,17 @@ class PendingBatch(Struct, frozen=True, gc=False):
     is_suspect: bool
 
 
-def take(tx: Transaction, worker: Worker, chooser: Chooser, numbers: range) -> list[PendingBatch | Idle]:
+def take(
+    tx: Transaction, worker: Worker, chooser: Chooser, shares: FairShares, numbers: range
+) -> list[PendingBatch | Idle]:
     """At most one claim for each of the numbers."""
     claims, stage, taken = tx.db.claims, worker.stage, list[PendingBatch | Idle]()
     for reader in tx.db.graph.readers[stage]:
         if batch_selection.is_backed_up(tx, reader):
             return [Idle()]
     load = tx.summary.loads[stage]
-    for number, selection in zip(numbers, batch_selection.select(tx, worker, chooser, len(numbers)), strict=False):
+    selections = batch_selection.select(tx, worker, chooser, shares, len(numbers))
+    for number, selection in zip(numbers, selections, strict=False):
         if isinstance(selection, Idle):
             return [*taken, selection]
         tx.summary_changed |= not tx.db.is_concurrent  # SQLite keeps its claims there.
@@ -46,7 +50,7 @@ def take(tx: Transaction, worker: Worker, chooser: Chooser, numbers: range) -> l
         if load.bytes > BATCH_BYTES:
             transitions.wake_sources(tx, stage)
         rows = claims.take(worker.name, number, stage, selection.ids, selection.spares)
-        params = claims.params(worker.name, number) if selection.has_flags else ()
+        params = claims.params(worker.name, number) if selection.has_options else ()
         taken.append(PendingBatch(number, tx.now, rows, selection.kind, params, selection.is_suspect))
     return taken
 
@@ -61,10 +65,13 @@ def batch_of(db: Database, worker: Worker, taken: PendingBatch) -> Batch | Idle:
         records = _time_out_and_void(db, worker, taken, records)
     if not records:
         return Idle(0.0)
-    params = dict(taken.params)
+    params = {job: own for job, own, _ in taken.params if own}
+    traces = {job: trace for job, _, trace in taken.params if trace} or None
     each_params = [params.get(record.job, b"") for record in records] if params else ()
     function = batch_selection.function_of(taken.kind)
-    return Batch(taken.number, now, _with_parts(db, records), function, each_params, taken.is_suspect, taken.kind)
+    return Batch(
+        taken.number, now, _with_parts(db, records), function, each_params, taken.is_suspect, taken.kind, traces
+    )
 
 
 def _time_out_and_void(db: Database, worker: Worker, taken: PendingBatch, records: Sequence[Record]) -> list[Record]:

@@ -14,14 +14,15 @@ from pipeline.core.states import Cause, Loss
 from pipeline.index.contract import DiskFull, Unavailable
 from pipeline.index.sql import stage_lists, task_runner
 from pipeline.index.sql.database import Database, Reading, Scope
-from pipeline.index.sql.jobs import deletion
+from pipeline.index.sql.jobs import deletion, span_outbox
 from pipeline.index.sql.jobs.stream_events import ChunkSenders
 from pipeline.index.sql.records import transitions
 from pipeline.index.sql.transaction import Transaction
-from pipeline.index.sql.workers import claiming, registration, report_limits
+from pipeline.index.sql.workers import claiming, fair_shares, registration, report_limits
 from pipeline.index.sql.workers.batch_commit import BatchCommit
 from pipeline.index.sql.workers.claiming import PendingBatch
 from pipeline.index.sql.workers.direct_dispatch import Offers
+from pipeline.index.sql.workers.fair_shares import FairShares
 from pipeline.index.sql.workers.rate_limits import Allowance
 
 _PUBLISH = "INSERT INTO schemas VALUES (?, ?) ON CONFLICT (stage) DO UPDATE SET content = excluded.content"
@@ -37,6 +38,7 @@ class SqlQueue:
         # A worker may come back through another handle, whose claims must not have the numbers of this one's.
         self._last_claim = int.from_bytes(os.urandom(7))
         self._offers = Offers()
+        self._fair_shares = [FairShares() for _ in db.stages]
         self._senders: dict[tuple[str, int], ChunkSenders] = {}
         """By worker and claim."""
         self._counted_until: dict[str, float] = {}
@@ -206,6 +208,10 @@ class SqlQueue:
             held += own or ()
             if own is not None and (report.seconds or any(outcome is not None for outcome in report.outcomes)):
                 tx.summary.counters.stages[worker.stage].add_batch(waits, report.seconds)
+                if batch.traces:
+                    span_outbox.add_runs(tx.db, tx.now, worker, batch, report)
+                if tx.summary.by_team:
+                    fair_shares.count_time(tx.summary.counters, batch.records, report.seconds)
         if closed[0] is None and self._in_doubt[0] == finished[0][0].number and not held:
             return self._in_doubt[1]
         commit.apply(tx, held)
@@ -223,7 +229,10 @@ class SqlQueue:
         self._last_claim += most
         if (load := tx.summary.loads[worker.stage]).delayed:
             transitions.end_delays(tx, worker.stage, max(db.rows_a_step, chooser.window))
-        taken: list[PendingBatch | Idle] = claiming.take(tx, worker, chooser, numbers) if load.records else [Idle()]
+        shares = self._fair_shares[worker.stage]
+        taken: list[PendingBatch | Idle] = (
+            claiming.take(tx, worker, chooser, shares, numbers) if load.records else [Idle()]
+        )
         takes_offers = not (load.records or db.is_concurrent or db.stages[worker.stage].rate_limit)
         if takes_offers and load.workers == 1 and (offer := chooser.offer) is not None:
             self._offers.leave(tx, worker, offer, numbers[0])

@@ -1,0 +1,55 @@
+"""What traced jobs have done, from the commit that knows it until a server exports it.
+
+So every kind of worker is traced alike, a crash loses no span that was committed, and no commit waits for a collector.
+"""
+
+import time
+from collections import defaultdict
+
+import msgspec
+
+from pipeline.core.records import Batch, Record, Report, Worker
+from pipeline.core.states import Failure
+from pipeline.core.traces import StageRun, Traced, decode_trace
+from pipeline.index.sql.database import Database, Reading
+
+_TAKE = """
+DELETE FROM spans WHERE id IN (SELECT id FROM spans ORDER BY id LIMIT ? /* FOR UPDATE SKIP LOCKED */) RETURNING content
+"""
+
+
+def add(db: Database, traced: Traced) -> None:
+    db.rows("INSERT INTO spans (content) VALUES (?)", (msgspec.msgpack.encode(traced),))
+
+
+def add_runs(db: Database, now: float, worker: Worker, batch: Batch, report: Report) -> None:
+    traces, to_unix, stage = batch.traces or {}, time.time() - now, db.graph.names[worker.stage]
+    by_job: dict[int, list[tuple[Record, str]]] = defaultdict(list)
+    for record, outcome in zip(batch.records, report.outcomes, strict=True):
+        if record.job in traces:
+            by_job[record.job].append((record, outcome.code if isinstance(outcome, Failure) else ""))
+    began = max(batch.claimed_at, now - report.seconds)
+    for job, own in by_job.items():
+        times = (to_unix + at for at in (min(began, *(record.since for record, _ in own)), began, max(began, now)))
+        came_at, began_at, ended_at = times
+        error = next((code for _, code in own if code), "")
+        sizes = len(own), len(batch.records)
+        trace = decode_trace(traces[job])
+        add(db, StageRun(trace, stage, batch.number, worker.name, came_at, began_at, ended_at, *sizes, error))
+
+
+def renew_trace(db: Database, job: int) -> None:
+    """For a job that is retried."""
+    for (trace,) in db.rows("SELECT trace FROM options WHERE job = ? AND length(trace) > 0", (job,)):
+        db.rows(
+            "UPDATE options SET trace = ? WHERE job = ?", (msgspec.msgpack.encode(decode_trace(trace).retried()), job)
+        )
+
+
+def has_any(db: Database) -> bool:
+    with Reading(db):
+        return bool(db.rows("SELECT id FROM spans ORDER BY id DESC LIMIT 1"))
+
+
+def take(db: Database, most: int) -> list[Traced]:
+    return [msgspec.msgpack.decode(content, type=Traced) for (content,) in db.rows(_TAKE, (most,))]

@@ -1,0 +1,1 @@
+"""Adding, removing and unloading workers as the load changes."""

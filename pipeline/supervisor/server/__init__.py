@@ -1,0 +1,1 @@
+"""A whole server: the HTTP process, the gateway, and the pipelines behind them."""

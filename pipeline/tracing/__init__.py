@@ -1,0 +1,1 @@
+"""OpenTelemetry. Only `switch.py` can be imported without the extra `otel`."""
