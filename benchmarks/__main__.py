@@ -6,6 +6,7 @@ import sys
 from benchmarks import (
     arrivals,
     calls,
+    company,
     compare,
     databases,
     features,
@@ -33,6 +34,7 @@ SECTIONS = {
     "maintenance": maintenance.main,
     "features": features.main,
     "calls": calls.main,
+    "company": company.main,
     "graphs": graphs.main,
     "validation": validation.main,
     "large_jobs": large_jobs.main,

@@ -109,13 +109,13 @@ def test_the_kubernetes_resources_refer_to_each_other(setup):
             assert services[re.search(r"//(.*):", flags["--connect"])[1]]["publishNotReadyAddresses"]
 
 
-def test_the_autoscaler_sees_one_queue_behind_two_servers(program, tmp_path):
+def test_the_autoscaler_sees_one_figure_behind_two_servers(program, tmp_path):
     [rule] = documents("metrics/prometheus-adapter")[0]["rules"]["external"]
     metric = of_kind("autoscaling", "HorizontalPodAutoscaler")["model-predictor-2"]["metrics"][0]["external"]["metric"]
     matchers = ",".join(f'{name}="{value}"' for name, value in metric["selector"]["matchLabels"].items())
     query = rule["metricsQuery"].replace("<<.Series>>", metric["name"]).replace("<<.LabelMatchers>>", matchers)
     series = [
-        {"series": f'pipeline_queue_depth{{app="model",instance="{server}",stage="{stage}"}}', "values": depth}
+        {"series": f'pipeline_workers_wanted{{app="model",instance="{server}",stage="{stage}"}}', "values": depth}
         for server in "ab"
         for stage, depth in (("predictor_1", "90"), ("predictor_2", "40"))
     ]

@@ -1,4 +1,5 @@
-# Scales each stage on its queue, with either set-up. It needs prometheus.yaml and prometheus-adapter.yaml from ../metrics.
+# Gives each stage the workers that the server wants for it, with either set-up.
+# It needs prometheus.yaml and prometheus-adapter.yaml from ../metrics.
 apiVersion: autoscaling/v2
 kind: HorizontalPodAutoscaler
 metadata:
@@ -11,15 +12,13 @@ spec:
     - type: External
       external:
         metric:
-          name: pipeline_queue_depth
+          name: pipeline_workers_wanted
           selector:
             matchLabels: {app: model, stage: predictor_1}
-        target: {type: AverageValue, averageValue: "64"} # Waiting inputs for each pod: about two batches.
+        target: {type: AverageValue, averageValue: "1"} # The workers in each pod.
   behavior:
-    scaleDown: # Slowly, because enough workers keep the queue empty too.
-      stabilizationWindowSeconds: 300
-      policies:
-        - {type: Pods, value: 1, periodSeconds: 120}
+    scaleDown: # The server has waited already. This covers its restart, after which it must measure again.
+      stabilizationWindowSeconds: 60
 ---
 apiVersion: autoscaling/v2
 kind: HorizontalPodAutoscaler
@@ -33,12 +32,10 @@ spec:
     - type: External
       external:
         metric:
-          name: pipeline_queue_depth
+          name: pipeline_workers_wanted
           selector:
             matchLabels: {app: model, stage: predictor_2}
-        target: {type: AverageValue, averageValue: "64"}
+        target: {type: AverageValue, averageValue: "1"}
   behavior:
     scaleDown:
-      stabilizationWindowSeconds: 300
-      policies:
-        - {type: Pods, value: 1, periodSeconds: 120}
+      stabilizationWindowSeconds: 60

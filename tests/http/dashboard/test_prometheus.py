@@ -10,7 +10,7 @@ import httpx
 import pytest
 import yaml
 
-from tests.served import Running, until
+from tests.served import Running, until, write_folder
 
 FOLDER = Path(__file__).parents[3] / "examples" / "monitoring"
 SCRAPE_CONFIGS = [FOLDER / "prometheus.yml", FOLDER.parent / "deploy" / "metrics" / "prometheus.yaml"]
@@ -24,11 +24,15 @@ WORKERS = {state: f'pipeline_workers {STAGE},state="{state}"' for state in ("loa
 BUSY, UP = (f"pipeline_{kind}_seconds_total {STAGE}" for kind in ("busy", "up"))
 OLDEST = f"pipeline_queue_oldest_seconds {STAGE}"
 RESTARTS = {why: f'pipeline_worker_restarts_total {STAGE},reason="{why}"' for why in ("crashed", "timeout", "stopped")}
+SERVED, WANTED = 'pipeline_up pipeline="a"', f"pipeline_workers_wanted {STAGE}"
+REFUSED = 'pipeline_team_refusals_total team="t",quota="queued"'
 # For each alert: an hour of samples, one a minute, after which it fires; and then hours after which it must not.
 HOURS = {
     "PipelineServerDown": [{"up ": "1x55 0x4"}, {"up ": "1x59 0"}, {"up ": "1x60"}],
+    "PipelineIsNotServed": [{SERVED: "1x55 0x4", 'pipeline_up pipeline="b"': "1x60"}, {SERVED: "1x59 0"}],
     "PipelineStageHasNoWorker": [
-        {WORKERS["loading"]: "1x60", WORKERS["idle"]: "0x60", WORKERS["busy"]: "0x60"},
+        {WORKERS["loading"]: "1x60", WORKERS["idle"]: "0x60", WORKERS["busy"]: "0x60", WANTED: "1x60"},
+        {WORKERS["idle"]: "0x60", WORKERS["busy"]: "0x60", WANTED: "0x60"},
         {WORKERS["idle"]: "0x60", WORKERS["busy"]: "1x60"},
         {WORKERS["idle"]: "1x55 0x4", WORKERS["busy"]: "0x60"},
     ],
@@ -50,6 +54,7 @@ HOURS = {
         {RESTARTS["crashed"]: "0x55 3x4"},
         {RESTARTS["stopped"]: "0+1x60"},
     ],
+    "PipelineTeamIsRefused": [{REFUSED: "0+1x60"}, {REFUSED: "0x50 1+1x9"}],
 }
 
 
@@ -58,9 +63,9 @@ def promtool(program, *words):
     assert done.returncode == 0, done.stdout + done.stderr
 
 
-def filled(expression):
+def filled(expression, pipeline=""):
     """As Grafana sends it."""
-    for name, value in {"$job": "pipeline", "$stage": ".*", "$__rate_interval": "5m"}.items():
+    for name, value in {"$job": "pipeline", "$pipeline": pipeline, "$stage": ".*", "$__rate_interval": "5m"}.items():
         expression = expression.replace(name, value)
     return expression
 
@@ -131,6 +136,11 @@ def test_a_pod_that_is_gone_raises_the_alert_unless_another_has_replaced_it(prog
 def test_a_second_server_on_the_index_changes_no_panel_but_the_count_of_servers(program, tmp_path):
     rising = [OK, FAILED, BUSY, UP, RESTARTS["crashed"], OLDEST, WORKERS["idle"], f"pipeline_queue_depth {STAGE}"]
     rising += [f'pipeline_records_total {STAGE},outcome="{outcome}"' for outcome in ("succeeded", "failed")]
+    rising += [
+        WANTED,
+        REFUSED,
+        *(f'pipeline_team_{name} team="t"' for name in ("busy_seconds_total", "unfinished_inputs")),
+    ]
     rising += [f"pipeline_batch_size_{part} {STAGE}" for part in ("sum", "count")]
     for name in ("job", "queue_wait", "batch"):
         rising += [f'pipeline_{name}_seconds_bucket {STAGE},le="{bound}"' for bound in ("1.0", "+Inf")]
@@ -145,9 +155,21 @@ def test_a_second_server_on_the_index_changes_no_panel_but_the_count_of_servers(
     run_rule_tests(program, tmp_path, [{"interval": "1m", "input_series": series, "promql_expr_test": checks}])
 
 
+def test_the_workers_of_one_pipeline_do_not_hide_that_another_has_none(program, tmp_path):
+    hour = {f'{WORKERS["idle"]},pipeline="{name}"': values for name, values in (("a", "0x60"), ("b", "1x60"))}
+    run_rule_tests(program, tmp_path, [rule_test("pipeline", "PipelineStageHasNoWorker", hour, True)])
+
+
+@pytest.fixture(params=["", "listed"])
+def name(request):
+    return request.param
+
+
 @pytest.fixture
-def server(serve):
-    server = serve(PICKY, PICKY, config={"api_keys": [KEY]})
+def server(serve, tmp_path, name):
+    config = {"api_keys": [KEY], "teams": {"red": {"keys": ["red"]}}} | ({"pipelines": {name: name}} if name else {})
+    write_folder(tmp_path / "model" / name, PICKY, PICKY)
+    server = serve(folder=write_folder(tmp_path / "model", config=config))
     server.http.headers["Authorization"] = f"Bearer {KEY}"
     return server
 
@@ -174,13 +196,14 @@ def prometheus(program, server, tmp_path):
 
 
 @pytest.mark.slow
-def test_prometheus_scrapes_us_and_every_panel_has_data(server, prometheus):
+def test_prometheus_scrapes_us_and_every_panel_has_data(server, prometheus, name):
     def ask(expression):
-        found = prometheus("/query", query=filled(expression))["result"]
+        found = prometheus("/query", query=filled(expression, name))["result"]
         return {frozenset(series["metric"].items()): float(series["value"][1]) for series in found}
 
     def has_seen_work():
-        server.predict(["good"]), server.predict(["bad"])
+        for value in ("good", "bad"):
+            server.http.post(f"/pipelines/{name}" * bool(name) + "/predict", json={"inputs": [value]})
         rates = ["pipeline_jobs_total{status='failed'}", "pipeline_up_seconds_total", "pipeline_batch_size_count"]
         return [len(ask(f"rate({series}[5m]) > 0")) for series in rates] == [2, 4, 4]
 
@@ -193,12 +216,13 @@ def test_prometheus_scrapes_us_and_every_panel_has_data(server, prometheus):
     for title, target in targets:
         series = ask(target["expr"])
         assert series and all(map(math.isfinite, series.values())), title
-        legends = [[value for name, value in sorted(labels) if name in target["legendFormat"]] for labels in series]
+        legends = [[value for label, value in sorted(labels) if label in target["legendFormat"]] for labels in series]
         assert len(set(map(tuple, legends))) == len(series), f"{title} has two lines of one name"
 
     for variable in dashboard["templating"]["list"][1:]:
         series, label = variable["query"].removeprefix("label_values(").removesuffix(")").rsplit(", ", 1)
-        assert {dict(labels)[label] for labels in ask(series)} in ({"pipeline"}, {"predictor_1", "predictor_2"})
+        expected = {"job": {"pipeline"}, "pipeline": {name} - {""}, "stage": {"predictor_1", "predictor_2"}}
+        assert {dict(labels)[label] for labels in ask(series)} == expected[label]
 
     def health():
         return {rule["health"] for group in prometheus("/rules")["groups"] for rule in group["rules"]}
