@@ -18,6 +18,9 @@
 # webhook_secret: null  # signs webhooks; base64, with or without whsec_ in front, such as ${WEBHOOK_SECRET}
 # notice_webhook: null  # a URL that receives notices, which are messages for the server's operator
 
+# task: null            # embeddings, chat, rerank or transcription: the pipeline then answers OpenAI's clients at /v1
+# name: null            # the name that it lists at /v1/models; by default, the example's or the folder's
+
 # pipelines: {}         # to serve several, each one's name and folder, such as {embed: ./embed, chat: ./chat}
 # teams: {}             # keys that see only their own jobs, such as {search: {keys: ["${SEARCH_KEY}"], share: 2}}
 

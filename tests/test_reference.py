@@ -97,9 +97,9 @@ def test_every_command_line_in_the_manual_has_a_command_and_only_its_flags(flags
 
 def test_routes():
     def shape(route):
-        return re.sub(r"\{\w+\}", "{}", route.replace("//", "/"))
+        return re.sub(r"\{[\w:]+\}", "{}", route.replace("//", "/"))
 
-    listed = first_column("http.md", "Route")
+    listed = first_column("http.md", "Route") | first_column("openai.md", "Route")
     for row in table("from-fastdeploy.md", "Route"):
         listed |= {f"{row[0].split()[0].strip('`')} {path}" for path in re.findall(r"/\w+", row[0])}
     assert set(map(shape, listed)) == {shape(line.removeprefix("route ")) for line in surface.routes()}

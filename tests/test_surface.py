@@ -22,12 +22,15 @@ from pipeline.core.child_protocol.specs import ServedPipeline
 from pipeline.core.config import Config, StageConfig
 from pipeline.core.jobs import Sample
 from pipeline.core.records import Example, Worker
+from pipeline.core.request_files import FileRun, StoredFile
 from pipeline.core.schemas import FunctionSchemas
 from pipeline.core.settings.keys import flatten, schema
 from pipeline.core.stage_discovery import Folder
 from pipeline.core.states import Cause, Code, Failure, Flag, State
 from pipeline.core.teams import Team
 from pipeline.core.traces import Traced
+from pipeline.http.dialects.openai import batch_lines
+from pipeline.http.dialects.openai import routes as openai
 from pipeline.http.pipelines import OpenPipeline
 from pipeline.http.route_table import routes_of
 from pipeline.http.routes import metric_families, openapi, server_routes
@@ -88,7 +91,9 @@ def routes():
     pipeline = OpenPipeline(service, routes_of(service))
     found = [f"route POST {path}" for path in pipeline.submissions]
     public = [
-        route for route in (*pipeline.router.routes, *server_routes.routes(None)) if not route.path.startswith("/_")
+        route
+        for route in (*pipeline.router.routes, *server_routes.routes(None), *openai.routes(None))
+        if not route.path.startswith("/_")
     ]
     return found + [f"route {method} {route.path}" for route in public for method in route.methods - {"HEAD"}]
 
@@ -163,6 +168,7 @@ def stored():
     yield from shapes(
         "stored", Summary, Worker, Failure, Sample, FunctionSchemas, QueueShare, Ending, _PendingPage, Placed, Traced
     )
+    yield from shapes("stored", FileRun, StoredFile, batch_lines._Context)
     yield from (f"stored tag {kind.__name__} = {kind.__struct_config__.tag}" for kind in structs([Placed]) - {PartPage})
     yield from (f"stored phase {name} = {getattr(job_progress, name)}" for name in PHASES)
     yield f"stored Example({', '.join(Example.__struct_encode_fields__)})"

@@ -1,6 +1,6 @@
 """Holds the settings once they are read and checked. Durations are seconds and sizes are bytes."""
 
-from typing import Literal
+from typing import Literal, TypeAlias
 
 from msgspec import Struct, field
 
@@ -10,6 +10,9 @@ MOST_CONCURRENCY = 1024
 MOST_WORKERS = 1024
 SEARCH_PATH = r"(?i)(?:^|\s)(?:-c\s*|--)search[_-]path=((?:\\.|\S)*)"
 """Finds the schema in the `options` of an `index` URL."""
+
+
+ModelTask: TypeAlias = Literal["embeddings", "chat", "rerank", "transcription"]
 
 
 class Limits(Struct, frozen=True):
@@ -82,6 +85,8 @@ class Config(Struct, frozen=True):
     limits: Limits = Limits()
     stages: dict[str, StageConfig] = field(default_factory=dict)
     """Every stage by name, in the order in which they run, with `default` already applied."""
+    task: ModelTask | None = None
+    name: str | None = None
     teams: dict[str, Team] = field(default_factory=dict)
     pipelines: dict[str, str] = field(default_factory=dict)
     """Of a server of several: each one's folder, by name."""

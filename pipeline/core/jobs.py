@@ -46,6 +46,8 @@ class Options(Struct, frozen=True, gc=False):
     """The dialect whose payload the webhook carries, or empty for our own."""
     trace: bytes = b""
     """A `JobTrace` in msgpack, if the job is traced."""
+    is_of_file: bool = False
+    """As a line of a file of requests, it leaves half of each quota to others, and is kept until it is collected."""
 
 
 class NewJob(Struct, frozen=True, gc=False):

@@ -7,6 +7,8 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.routing import Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from pipeline.http.dialects.openai import errors as openai_errors
+from pipeline.http.dialects.openai import routes as openai
 from pipeline.http.errors import as_problem, response_for
 from pipeline.http.pipelines import OpenPipeline, Pipelines
 from pipeline.http.request.headers import Headers, merged, negotiate
@@ -37,13 +39,14 @@ class Dispatcher:
     def __init__(self, pipelines: Pipelines) -> None:
         self._pipelines = pipelines
         self._prefix = pipelines.spec.config.root_path
-        self._router = Router(server_routes.routes(pipelines), redirect_slashes=False)
+        self._router = Router([*server_routes.routes(pipelines), *openai.routes(pipelines)], redirect_slashes=False)
 
     async def serve(self, scope: Scope, receive: Receive, send: Send) -> None:
-        pipeline = None
+        pipeline, (name, path) = None, self._split(scope["path"])
         try:
             headers = _merge_headers(scope)
-            name, path = self._split(scope["path"], headers)
+            if (not path or scope["path"] == self._prefix) and _wants_a_page(headers):
+                path = "/"  # The dashboard, which adds the slash.
             scope["path"], scope["app"] = path, self  # With an app, a router raises for 404 and 405.
             scope["caller"] = self._pipelines.access.admit(scope["server"], headers, needs_key=path not in NO_KEY)
             if name is None:
@@ -56,26 +59,29 @@ class Dispatcher:
                 if isinstance(error, HTTPException)
                 else as_problem(error)
             ):
-                await response_for(problem)(scope, receive, send)
+                is_openai = name is None and path.startswith(openai.PREFIXES)
+                await (openai_errors.response_for(problem, path) if is_openai else response_for(problem))(
+                    scope, receive, send
+                )
 
-    def _split(self, path: str, headers: Headers) -> tuple[str | None, str]:
+    def _split(self, path: str) -> tuple[str | None, str]:
         """The pipeline's name, or None for a route of the whole server, and the rest of the path."""
         if self._prefix and path.startswith(self._prefix + "/"):  # Some proxies strip it, and some do not.
             path = path.removeprefix(self._prefix)
-        elif path == self._prefix and _wants_a_page(headers):
-            path = "/"  # The dashboard, which adds the slash.
+        if path.startswith(openai.PREFIXES):
+            return None, path
         if self._pipelines.is_lone:
             return "", path
         name, slash, rest = path.removeprefix(_LISTED).partition("/")
-        if not (path.startswith(_LISTED) and name):
-            return None, path
-        return name, slash + rest if slash or not _wants_a_page(headers) else "/"
+        return (name, slash + rest) if path.startswith(_LISTED) and name else (None, path)
 
     def _no_route(self, error: HTTPException, scope: Scope, pipeline: OpenPipeline | None) -> Problem:
         path = scope["path"]
         allowed = [(error.headers or {}).get("Allow"), "POST" if pipeline and path in pipeline.submissions else None]
         if methods := ", ".join(filter(None, allowed)):
             return Problem(405, f"{quoted(path)} takes only {methods}.", {"Allow": methods})
+        if pipeline is None and path.startswith(openai.PREFIXES):
+            return Problem(404, f"There is no route {quoted(path)}; those under /v1 are {openai.NAMES}.")
         if pipeline is None:
             where = f"each pipeline's routes are under {self._prefix}/pipelines/NAME, and {self._prefix}/pipelines has"
             return Problem(404, f"There is no route {quoted(path)}; {where} their names.")
@@ -87,14 +93,11 @@ async def _serve(pipeline: OpenPipeline, scope: Scope, headers: Headers, receive
     service = pipeline.service
     if scope["path"] not in NO_KEY:  # A probe every few seconds must not keep a pipeline from resting.
         service.note_request()
-    service.requests += 1
-    try:
+    with service.in_use():
         if scope["method"] == "POST" and (submit := pipeline.submissions.get(scope["path"])):
             await submit(scope, headers, receive, send)
         else:
             await pipeline.router(scope, receive, send)
-    finally:
-        service.requests -= 1
 
 
 def _merge_headers(scope: Scope) -> Headers:

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import Callable, Collection, Coroutine
+from collections.abc import Callable, Collection, Coroutine, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -49,8 +49,10 @@ class Service:
         """The predictors' folder."""
         self.is_shared = config.index != "sqlite"
         """Whether the index is across a network, with other servers on it."""
-        self.requests = 0
-        """Those that are being answered, but for the fast path's callers who only wait."""
+        self.has_file_runs = asyncio.Event()
+        """It is set when there is new work on a file of requests."""
+        self.has_expired_files = False
+        self._requests = 0
         self._tasks: list[asyncio.Task[None]] = []
         self._awake = asyncio.Event()
         self._awake_until = 0.0
@@ -66,12 +68,12 @@ class Service:
             self.watcher = JobWatcher(jobs, self.reads)
             self._close_handles = stack.pop_all().close
         # On a shared index, small jobs must not queue behind the upload of a large file, or the steps of a cancel.
-        submits, large_submits = threads[2:] or (self.writes, self.writes)
+        submits, self.large_writes = threads[2:] or (self.writes, self.writes)
         if isinstance(self.reads, IndexThread):
             threads.insert(0, self.reads)
             self.start(refuse_during_silence(threads, self.pause))
         self.files = jobs.files
-        self.submit_batcher = SubmitBatcher(config, jobs, submits, large_submits, self.watcher)
+        self.submit_batcher = SubmitBatcher(config, jobs, submits, self.large_writes, self.watcher)
         self.bodies = BodyReader(config.limits, Path(config.state), self.files)
         self.encoder = ThreadPoolExecutor(1, "encoder")
         """For large replies. Each further thread would be one more that the event loop waits for at the GIL."""
@@ -98,6 +100,15 @@ class Service:
             self._awake_until = time.monotonic() + _AWAKE_AFTER_A_REQUEST
             self._awake.set()
 
+    @contextlib.contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Keeps the index open for a request, even if the pipeline is removed meanwhile."""
+        self._requests += 1
+        try:
+            yield
+        finally:
+            self._requests -= 1
+
     async def visible(self, caller: Caller, ids: Collection[str]) -> Collection[str]:
         """Those of the jobs that the caller may know of. To a team, another's job is one that does not exist."""
         team = caller.confined_to
@@ -121,7 +132,7 @@ class Service:
         """Tells those who wait where their jobs are, and lets go of the index when the last reply has been sent."""
         self.watcher.close()
         await asyncio.sleep(0.1)
-        while self.requests or not self.is_idle:
+        while self._requests or not self.is_idle:
             await asyncio.sleep(0.1)
         for task in self._tasks:
             task.cancel()

@@ -20,6 +20,7 @@ from pipeline.core.states import Loss
 from pipeline.core.teams import Team
 from pipeline.core.traces import Traced
 from pipeline.core.webhooks import Webhook
+from pipeline.index.file_runs import FileRuns
 
 
 class Busy(PipelineError):
@@ -197,7 +198,7 @@ class DirectQueue(Queue, Protocol):
     def close(self) -> None: ...
 
 
-class Jobs(Protocol):
+class Jobs(FileRuns, Protocol):
     """The callers' side. An id that names no job gives None, False or no entry."""
 
     @property

@@ -22,6 +22,7 @@ def build_job(
     paths_as_text: bool = False,
     team: Team | None = None,
     trace: bytes = b"",
+    is_of_file: bool = False,
 ) -> NewJob:
     """Fills in the defaults, and raises `Problem` for a job that the settings forbid. It does no I/O.
 
@@ -40,11 +41,18 @@ def build_job(
             inputs.append(given.file.as_input(as_text=paths_as_text))
             files.append(given.file)
     options = None
-    if files or submission.params or submission.function or submission.webhook or trace:
+    if files or submission.params or submission.function or submission.webhook or trace or is_of_file:
         webhook = allowed_url(submission.webhook, config) if submission.webhook else ""
         names = [None if isinstance(given, Raw) else given.name for given in submission.inputs] if files else None
         options = Options(
-            submission.params, submission.function or "", webhook, names, files, submission.webhook_format, trace
+            submission.params,
+            submission.function or "",
+            webhook,
+            names,
+            files,
+            submission.webhook_format,
+            trace,
+            is_of_file,
         )
     priority = submission.priority
     if priority is None:

@@ -76,14 +76,14 @@ def _refuse_misnamed(path: Path) -> None:
 
 
 def _refuse_misplaced(other: Path, path: Path, schema: Section) -> None:
-    """A config.yaml among the predictors may be a model's own. It is ours if all its keys are."""
+    """A config.yaml among the predictors may be a model's own. It is ours if it has only keys that few others have."""
     reader = _Reader(other, schema, {})
     try:
         node = reader.compose() if other.is_file() else None
         names = set(reader.entries(node)) if isinstance(node, MappingNode) else set()
     except (SetupError, OSError):
         return
-    if names and names <= set(schema):
+    if names and names <= {path[0] for path, key in flatten(schema).items() if key.has_variable}:
         raise SetupError(f"{other} would be ignored; move it up to {path}.")
 
 

@@ -26,7 +26,7 @@ def read_variables(
     With `any_stage`, a variable may be for a stage that only another pipeline of the server has.
     """
     keys = flatten(schema)
-    paths = {variable_for(path).removeprefix(PREFIX): path for path in keys}
+    paths = {variable_for(path).removeprefix(PREFIX): path for path, key in keys.items() if key.has_variable}
     settings: dict[KeyPath, Setting] = {}
     for name in sorted(name for name in environ if name.startswith(PREFIX)):
         text = environ[name]

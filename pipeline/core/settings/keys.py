@@ -3,10 +3,11 @@
 from collections.abc import Callable, Iterable
 from difflib import get_close_matches
 from functools import partial
+from typing import get_args
 
 from msgspec import Struct
 
-from pipeline.core.config import MOST_CONCURRENCY, MOST_WORKERS
+from pipeline.core.config import MOST_CONCURRENCY, MOST_WORKERS, ModelTask
 from pipeline.core.errors import SetupError
 from pipeline.core.settings import address_parsers, value_parsers
 from pipeline.core.stage_discovery import Folder
@@ -24,6 +25,8 @@ class Key(Struct, frozen=True):
     """`null` in the file leaves it unset."""
     pairs: bool = False
     """In the file it may be a section, whose entries are the items `name=value`."""
+    has_variable: bool = True
+    """Not where CI systems set a variable of that name."""
 
 
 class Named(Struct, frozen=True):
@@ -111,6 +114,8 @@ def schema(folder: Folder) -> Section:
             "values": Key(value_parsers.whole),
         },
         "stages": dict.fromkeys(("default", *folder.stages), stage),
+        "task": Key(partial(value_parsers.one_of, words=get_args(ModelTask)), optional=True, has_variable=False),
+        "name": Key(value_parsers.model_name, optional=True, has_variable=False),
         "pipelines": Named(Key(value_parsers.path)),
         "teams": Named(
             {

@@ -89,6 +89,12 @@ def url_name(text: str) -> str:
     return text
 
 
+def model_name(text: str) -> str:
+    if not (0 < len(text := text.strip()) <= 200 and text.isprintable()):
+        raise BadValueError("a name of at most 200 characters, on one line")
+    return text
+
+
 def size(text: str) -> int:
     match = re.fullmatch(rf"\+?({_NUMBER}) ?(?:([kmgt])(i?)b?|b|bytes?)?", _folded(text))
     if match:

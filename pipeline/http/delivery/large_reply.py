@@ -8,6 +8,7 @@ import asyncio
 import contextlib
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping, Sequence
 from functools import partial
+from typing import TypeVar
 
 from msgspec.structs import replace
 from starlette.requests import ClientDisconnect
@@ -22,6 +23,7 @@ from pipeline.index.contract import Jobs, Unavailable
 from pipeline.jobs.refusals import Problem
 from pipeline.jobs.replies import PiecewiseReply
 
+_T = TypeVar("_T")
 _WHOLE_BYTES = 1_000_000
 _PIECE_BYTES = 128_000
 _BYTES_BESIDE_VALUE = 100
@@ -81,8 +83,8 @@ async def slices(service: Service, job: Job) -> AsyncGenerator[tuple[int, Sequen
 
 
 async def encoded(
-    service: Service, encode: Callable[[int, Sequence[Result]], bytes], start: int, results: Sequence[Result]
-) -> bytes:
+    service: Service, encode: Callable[[int, Sequence[Result]], _T], start: int, results: Sequence[Result]
+) -> _T:
     """Values that have to be loaded first stay out of the thread that all replies share."""
     is_at_hand = all(isinstance(result.outcome, bytes | Failure) for result in results)
     return await service.watcher.loop.run_in_executor(service.encoder if is_at_hand else None, encode, start, results)

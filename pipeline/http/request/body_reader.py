@@ -24,6 +24,8 @@ from pipeline.jobs.submission import Submission
 LARGE_BYTES = 128 * 1024
 """A body of more bytes is decoded in a thread."""
 _TURN_SECONDS = 0.002
+_PATIENCE = 20.0
+_MIN_RATE = 1000.0
 
 
 class Receiver:
@@ -33,7 +35,15 @@ class Receiver:
     spent waiting for the caller counts against it, not time spent working on what it sent.
     """
 
-    def __init__(self, limits: Limits, patience: float, min_rate: float, headers: Headers, receive: Receive) -> None:
+    def __init__(
+        self,
+        limits: Limits,
+        headers: Headers,
+        receive: Receive,
+        *,
+        patience: float = _PATIENCE,
+        min_rate: float = _MIN_RATE,
+    ) -> None:
         try:
             announced = int(headers.get(b"content-length", 0))
         except ValueError:
@@ -100,10 +110,10 @@ class Receiver:
 
 class BodyReader(BodyDecoder):
     def __init__(
-        self, limits: Limits, scratch: Path, files: Files, *, patience: float = 20.0, min_rate: float = 1000.0
+        self, limits: Limits, scratch: Path, files: Files, *, patience: float = _PATIENCE, min_rate: float = _MIN_RATE
     ) -> None:
         super().__init__(limits, scratch, files)
-        self.receiver = partial(Receiver, limits, patience, min_rate)
+        self.receiver = partial(Receiver, limits, patience=patience, min_rate=min_rate)
 
     async def read(self, headers: Headers, receive: Receive) -> Submission:
         """Raises `Problem`, `ClientDisconnect`, `DiskFull` or `OSError`."""

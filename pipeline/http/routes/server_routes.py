@@ -118,16 +118,18 @@ def _described(service: Service, snapshot: Snapshot) -> PipelineReply:
     finding = find_bottleneck(snapshot.stages, service.config.stages, service.served.on_demand)
     jobs = {str(ending): snapshot.counters.jobs[own] for own, ending in ENDINGS.items()}
     unfinished = sum(snapshot.unfinished.values())
-    return PipelineReply(service.config.listed_as, state, None, finding.summary, len(workers), unfinished, jobs)
+    return PipelineReply(
+        service.config.listed_as, state, service.config.task, finding.summary, len(workers), unfinished, jobs
+    )
 
 
 def _not_open(served: ServedPipeline, caller: Caller, *, is_open: bool) -> PipelineReply:
-    name = served.config.listed_as
+    name, task = served.config.listed_as, served.config.task
     if is_open:
-        return PipelineReply(name, "failed", None, "Its index does not answer.")
+        return PipelineReply(name, "failed", task, "Its index does not answer.")
     if served.state != "failed":
-        return PipelineReply(name, "loading" if served.state in ("opening", "serving") else "draining", None, "")
+        return PipelineReply(name, "loading" if served.state in ("opening", "serving") else "draining", task, "")
     why = served.problem if caller.is_owner else without_traceback(served.problem)
     return PipelineReply(
-        name, "failed", None, "It could not be loaded" + (f": {why}" if caller.confined_to is None else ".")
+        name, "failed", task, "It could not be loaded" + (f": {why}" if caller.confined_to is None else ".")
     )

@@ -111,14 +111,12 @@ class FastPath:
             else:
                 peer.reply(status_line, b"%b\r\n%b" % (headers, body))
 
-        pipeline.service.requests += 1
         try:
-            await pipeline.submitter.respond_when_ended(waiter, head.media_type, send, keyed=False)
+            with pipeline.service.in_use():
+                await pipeline.submitter.respond_when_ended(waiter, head.media_type, send, keyed=False)
         except Exception as error:
             if problem := as_problem(error):
                 await response_for(problem)({"type": "http"}, waiter.receive, send)
-        finally:
-            pipeline.service.requests -= 1
         if is_streamed:
             peer.end_stream()
 

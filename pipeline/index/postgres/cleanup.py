@@ -38,7 +38,8 @@ _REMOVE = (
 _FORGET = "DELETE FROM unused_files WHERE key = ?1 AND (?2 OR NOT EXISTS (SELECT FROM file_pieces WHERE key = ?1))"
 _BLOATED = """
 SELECT (pg_identify_object('pg_class'::regclass, name::regclass, 0)).identity FROM unnest(
-    ARRAY['records', 'jobs', 'events', 'claims', 'shares', 'tasks', 'splits', 'released_files', 'unused_files']
+    ARRAY['records', 'jobs', 'events', 'claims', 'shares', 'tasks', 'splits', 'released_files', 'unused_files',
+        'run_lines', 'spans']
 ) name
 WHERE pg_stat_get_dead_tuples(name::regclass) > ?
 """

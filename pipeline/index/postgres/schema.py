@@ -165,6 +165,27 @@ CREATE TABLE team_rates (team bigint PRIMARY KEY, paid_until float8 NOT NULL) WI
 ALTER TABLE options ADD COLUMN trace bytea NOT NULL DEFAULT '';
 CREATE TABLE spans (id bigint PRIMARY KEY GENERATED ALWAYS AS IDENTITY, content bytea NOT NULL)
     WITH (vacuum_truncate = false);
+CREATE TABLE stored_files (
+    id text COLLATE "C" PRIMARY KEY,
+    team bigint NOT NULL,
+    kept_until float8 NOT NULL,
+    content bytea NOT NULL
+);
+CREATE TABLE file_runs (
+    id text COLLATE "C" PRIMARY KEY,
+    team bigint NOT NULL,
+    kept_until float8 NOT NULL,
+    content bytea NOT NULL,
+    is_open bigint NOT NULL
+) WITH (vacuum_truncate = false);
+CREATE TABLE run_lines (
+    run text COLLATE "C",
+    position bigint,
+    job bigint NOT NULL,
+    is_error bigint,
+    content bytea NOT NULL,
+    PRIMARY KEY (run, is_error, position)
+) WITH (vacuum_truncate = false);
 CREATE SEQUENCE job_ids;
 CREATE SEQUENCE part_ids;
 CREATE TABLE claims (

@@ -7,7 +7,7 @@ SQLite has one writer at a time. On PostgreSQL many write at once, and they cann
 locks in this order:
 
 1. the settings, only to change the list of stages or of workers;
-2. the writer's own counters, and then a worker's row;
+2. the writer's own counters, and then a worker's row, or that of a file's run;
 3. idempotency keys, or jobs whose parts or tasks will change (`lock_keys`, `lock_jobs`), all at once, and then
    the rows of `team_rates`, in order;
 4. a claim's row, and then records. A worker waits for its own; whoever stops records skips any that is locked;

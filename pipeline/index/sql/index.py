@@ -6,16 +6,17 @@ from pathlib import Path
 from pipeline.index.folders import RemovedPaths, make_folder
 from pipeline.index.sql.database import Database
 from pipeline.index.sql.jobs.control import SqlJobControl
+from pipeline.index.sql.jobs.file_runs import SqlFileRuns
 from pipeline.index.sql.jobs.queries import SqlQueries
 from pipeline.index.sql.jobs.webhook_outbox import SqlWebhooks
 from pipeline.index.sql.maintenance import SqlMaintenance
 from pipeline.index.sql.workers.queue import SqlQueue
 
 
-class SqlIndex(SqlQueue, SqlJobControl, SqlQueries, SqlWebhooks, SqlMaintenance, ABC):
+class SqlIndex(SqlQueue, SqlJobControl, SqlQueries, SqlWebhooks, SqlFileRuns, SqlMaintenance, ABC):
     def __init__(self, db: Database) -> None:
         self.files = db.files
-        for part in (SqlQueue, SqlJobControl, SqlQueries, SqlWebhooks, SqlMaintenance):
+        for part in (SqlQueue, SqlJobControl, SqlQueries, SqlWebhooks, SqlFileRuns, SqlMaintenance):
             part.__init__(self, db)
         self._spool_folder = Path(db.config.state, "spool")
         self._losses = RemovedPaths(

@@ -26,7 +26,8 @@ OPEN, BRIEF, KEPT, OWING, DELETING = range(5)
 _READ = """
 SELECT id, token, open, state, opened_at, team,
     CASE has_options WHEN 1 THEN (SELECT webhook FROM options WHERE job = id) END,
-    CASE has_options WHEN 1 THEN (SELECT trace FROM options WHERE job = id) END
+    CASE has_options WHEN 1 THEN (SELECT trace FROM options WHERE job = id) END,
+    CASE has_options WHEN 1 THEN (SELECT is_of_file FROM options WHERE job = id) END
 FROM carray(?) c CROSS JOIN jobs ON id = c.value
 """
 _LOCK = "SELECT (SELECT 1 FROM jobs WHERE id = c.value /* FOR UPDATE */) FROM carray(?) c"
@@ -104,7 +105,7 @@ class JobProgress:
         going_on: list[tuple[Any, ...]] = []
         ending: list[tuple[Any, ...]] = []
         seconds = []
-        for job, token, open, worst, opened, team, webhook, trace in rows:
+        for job, token, open, worst, opened, team, webhook, trace, is_of_file in rows:
             count, state = inputs[job]
             if team:
                 add_count(summary.by_team, team, -count)
@@ -112,7 +113,7 @@ class JobProgress:
                 going_on.append((count, state, job))
                 continue
             worst = worst if worst > state else state
-            phase = BRIEF if worst == 1 else KEPT
+            phase = OWING if is_of_file and token else BRIEF if worst == 1 else KEPT
             if token:  # A job that is being deleted has none.
                 effects.updated.append(public_id(token, job))
                 if webhook:

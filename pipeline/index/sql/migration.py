@@ -27,6 +27,7 @@ ALTER TABLE splits RENAME COLUMN family TO descendants;
 ALTER TABLE splits RENAME COLUMN passed TO stage;
 ALTER TABLE workers RENAME COLUMN account TO description;
 ALTER TABLE options ADD COLUMN webhook_format TEXT NOT NULL DEFAULT '';
+ALTER TABLE options ADD COLUMN is_of_file BIGINT NOT NULL DEFAULT 0;
 ALTER TABLE stage_lists ADD COLUMN sources TEXT NOT NULL DEFAULT '{}';
 ALTER TABLE splits ADD COLUMN queue_order BIGINT NOT NULL DEFAULT 0;
 ALTER TABLE splits ADD COLUMN is_fork BIGINT NOT NULL DEFAULT 0;
@@ -37,6 +38,8 @@ CREATE INDEX splits_root ON splits (root, first);
 NEW_INDEXES = f"""
 CREATE INDEX records_delayed ON records (stage, retry_at) WHERE state = {State.DELAYED:d};
 CREATE INDEX jobs_team ON jobs (team, id) WHERE team > 0;
+CREATE INDEX file_runs_open ON file_runs (id) WHERE is_open = 1;
+CREATE INDEX run_lines_open ON run_lines (run, position) WHERE job > 0;
 CREATE INDEX tasks_order ON tasks (job, kind, record, id);
 CREATE INDEX tasks_file ON tasks (file) WHERE file IS NOT NULL;
 """

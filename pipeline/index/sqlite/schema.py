@@ -135,6 +135,22 @@ CREATE TABLE rate_limits (stage INTEGER PRIMARY KEY, paid_until REAL NOT NULL);
 CREATE TABLE team_rates (team INTEGER PRIMARY KEY, paid_until REAL NOT NULL);
 ALTER TABLE options ADD COLUMN trace BLOB NOT NULL DEFAULT x'';
 CREATE TABLE spans (id INTEGER PRIMARY KEY, content BLOB NOT NULL);
+CREATE TABLE stored_files (id TEXT PRIMARY KEY, team INTEGER NOT NULL, kept_until REAL NOT NULL, content BLOB NOT NULL);
+CREATE TABLE file_runs (
+    id TEXT PRIMARY KEY,
+    team INTEGER NOT NULL,
+    kept_until REAL NOT NULL,
+    content BLOB NOT NULL,
+    is_open INTEGER NOT NULL
+);
+CREATE TABLE run_lines (
+    run TEXT NOT NULL,
+    position INTEGER NOT NULL,
+    job INTEGER NOT NULL,
+    is_error INTEGER NOT NULL,
+    content BLOB NOT NULL,
+    PRIMARY KEY (run, is_error, position)
+);
 CREATE TABLE tasks (
     id INTEGER PRIMARY KEY,
     job INTEGER NOT NULL,

@@ -73,7 +73,7 @@ class SubmissionGroup:
             return known[0] if known[1] == job.fingerprint else KeyReused()
         if options and options.function and isinstance(lack := summary.lacks(options.function), UnknownFunction):
             return lack
-        if full := self._quotas.take(total, job.team):
+        if full := self._quotas.take(total, job.team, leaves_half=options is not None and options.is_of_file):
             return full
         team = NO_TEAM if job.team is None else job.team.number
         priority = stored_priority(team, job.priority) if team else job.priority
@@ -124,8 +124,17 @@ class SubmissionGroup:
     def _keep_options(self, number: int, options: Options) -> int:
         """Returns the flags for the job's records."""
         names = None if options.names is None else msgspec.msgpack.encode(options.names)
-        row = number, options.function, options.webhook, options.params, names, options.webhook_format, options.trace
-        self._tx.db.rows("INSERT INTO options VALUES (?, ?, ?, ?, ?, ?, ?)", row)
+        row = (
+            number,
+            options.function,
+            options.webhook,
+            options.params,
+            names,
+            options.webhook_format,
+            options.is_of_file,
+            options.trace,
+        )
+        self._tx.db.rows("INSERT INTO options VALUES (?, ?, ?, ?, ?, ?, ?, ?)", row)
         if options.files:
             self._tx.attach(number, options.files)
         self._is_plain = False

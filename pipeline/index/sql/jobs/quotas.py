@@ -26,9 +26,11 @@ class Quotas:
         limited = sorted({team.number for team in teams if team.rate_limit})
         self._paid_until = {number: tx.db.rows(_LOCK_RATE, (number,)) for number in limited}
 
-    def take(self, inputs: int, team: Team | None) -> QueueFull | None:
+    def take(self, inputs: int, team: Team | None, *, leaves_half: bool = False) -> QueueFull | None:
         """Counts the inputs in, unless they are refused."""
         summary = self._tx.summary
+        if leaves_half and not self._leave_half(inputs, team):
+            return QueueFull(0.0)
         if team is not None and (refusal := self._past_queued(inputs, team)):
             return refusal
         if inputs and (excess := summary.inputs + inputs - self._tx.db.config.limits.queued) > 0:
@@ -44,6 +46,19 @@ class Quotas:
         summary.inputs += inputs
         return None
 
+    def _leave_half(self, inputs: int, team: Team | None) -> bool:
+        """Whether half of each limit would stay free. Inputs that are more than that fit when it is wholly free."""
+        tx = self._tx
+        limits: list[tuple[float, float]] = [(tx.summary.inputs, tx.db.config.limits.queued)]
+        if team is not None and team.queued is not None:
+            limits.append((tx.summary.by_team.get(team.number, 0), team.queued))
+        if team is not None and (rate := team.rate_limit) is not None:
+            limits.append((self._owed(team) * rate.inputs / rate.seconds, rate.inputs))
+        return all(not used or used + inputs <= limit / 2 for used, limit in limits)
+
+    def _owed(self, team: Team) -> float:
+        return max(0.0, float(self._paid_until[team.number][0][0]) - self._tx.now)
+
     def _past_queued(self, inputs: int, team: Team) -> QueueFull | None:
         summary = self._tx.summary
         if team.queued is None or (excess := summary.by_team.get(team.number, 0) + inputs - team.queued) <= 0:
@@ -56,7 +71,7 @@ class Quotas:
         if (rate := team.rate_limit) is None:
             return None
         tx, price = self._tx, inputs * rate.seconds / rate.inputs
-        owed = max(0.0, self._paid_until[team.number][0][0] - tx.now)
+        owed = self._owed(team)
         if (wait := owed + min(price, rate.seconds) - rate.seconds) > _ROUNDING:
             tx.summary.counters.of_team(team.number).past_rate_limit += 1
             allowed = f"{rate.inputs:.15g} inputs in {rate.seconds:.15g} s"

@@ -1,0 +1,4 @@
+pipelines:   # each name is also its `model`
+  embed: ./embed
+  rerank: ./rerank
+  chat: ./chat

@@ -1,2 +1,0 @@
-stages:
-  default: {batch_size: 8}   # the most prompts that run together

@@ -1,2 +1,0 @@
-example = ["When does the night train leave?"]
-params = {"max_new_tokens": 4}
