@@ -48,10 +48,12 @@ def _infinity(folder: Path, size: int) -> _Serving:
     settings = json.loads((model / "config.json").read_text()) | {"max_position_embeddings": 256}
     (model / "config.json").write_text(json.dumps(settings))
     flags = f"v2 --engine optimum --device cpu --pooling-method mean --served-model-name m --batch-size {size}"
-    flags += f" --no-model-warmup --url-prefix /v1 --log-level error --host {HOST} --port {(port := servers.free_port())}"
-    words = [str(peers_python("infinity").with_name("infinity_emb")), *flags.split(), "--model-id", str(model)]
+    flags += (
+        f" --no-model-warmup --url-prefix /v1 --log-level error --host {HOST} --port {(port := servers.free_port())}"
+    )
+    words = [str(peers_python("infinity").with_name("infinity_emb")), *flags.split(), "--model-id", "."]
     command = Command(words, {"DO_NOT_TRACK": "1", "HF_HUB_OFFLINE": "1"})
-    return servers.running([command], folder, port, EMBEDDINGS, PEER_GRACE)
+    return servers.running([command], model, port, EMBEDDINGS, PEER_GRACE)
 
 
 def _ours(folder: Path, size: int) -> _Serving:
@@ -94,7 +96,10 @@ def _guidellm(server: Server) -> tuple[float, float]:
     """Tokens a second, and the median milliseconds to the first token."""
     chance, data, results = random.Random(1), server.folder / "prompts.jsonl", server.folder / "results.json"
     prompts = [
-        {"prompt": f"Write a long story that begins: {text[:120]}", "output_tokens_count": 4 + round(chance.expovariate(1 / 44))}
+        {
+            "prompt": f"Write a long story that begins: {text[:120]}",
+            "output_tokens_count": 4 + round(chance.expovariate(1 / 44)),
+        }
         for text in paragraphs()
     ]
     data.write_text("\n".join(map(json.dumps, prompts * 4)))
@@ -110,14 +115,18 @@ def _guidellm(server: Server) -> tuple[float, float]:
     metrics = json.loads(results.read_text())["benchmarks"][0]["metrics"]
     if metrics["request_totals"]["errored"]:
         raise ServerError(f"guidellm counted errors: {metrics['request_totals']}")
-    return metrics["output_tokens_per_second"]["total"]["mean"], metrics["time_to_first_token_ms"]["successful"]["median"]
+    return metrics["output_tokens_per_second"]["total"]["mean"], metrics["time_to_first_token_ms"]["successful"][
+        "median"
+    ]
 
 
 def chat(repeats: int) -> list[Row]:
     rounds = []
     with tempfile.TemporaryDirectory(prefix="bench-", dir="/var/tmp") as parent:
         folder, python = Path(parent, "chat"), {"PIPELINE_STAGES_DEFAULT_PYTHON": str(peers_python("chat"))}
-        subprocess.run([sys.executable, "-m", "pipeline", "init", folder, "--task", "chat"], check=True, capture_output=True)
+        subprocess.run(
+            [sys.executable, "-m", "pipeline", "init", folder, "--task", "chat"], check=True, capture_output=True
+        )
         for _ in range(repeats):
             with servers.ours(folder, python) as server:
                 ours = _guidellm(server)
@@ -145,7 +154,10 @@ def batch(repeats: int) -> list[Row]:
             httpx.Client(base_url=f"http://{HOST}:{server.port}", timeout=120, trust_env=False) as http,
             requests.open("rb") as upload,
         ):
-            rest, id = server.tree.memory_mb(), http.post("/v1/files", data={"purpose": "batch"}, files={"file": upload}).json()["id"]
+            rest, id = (
+                server.tree.memory_mb(),
+                http.post("/v1/files", data={"purpose": "batch"}, files={"file": upload}).json()["id"],
+            )
             began, memory, waits = time.monotonic(), [], []
             run = http.post("/v1/batches", json={"input_file_id": id, "endpoint": EMBEDDINGS.path}).json()
             while (run := server.get(f"/v1/batches/{run['id']}"))["status"] in ("validating", "in_progress"):
@@ -160,12 +172,21 @@ def batch(repeats: int) -> list[Row]:
             memory.append(server.tree.memory_mb())
     call = 0.01 + 0.0005 * BATCH_SIZE
     return [
-        [f"A batch of {LINES:,} lines and 200 MB, against the model's own rate", "%", 100 * LINES / seconds * call / BATCH_SIZE, "90 or more"],
+        [
+            f"A batch of {LINES:,} lines and 200 MB, against the model's own rate",
+            "%",
+            100 * LINES / seconds * call / BATCH_SIZE,
+            "90 or more",
+        ],
         ["The server's memory before it", "MB", rest],
         ["The most in its first quarter", "MB", max(memory[: len(memory) // 4])],
         ["The most in all of it", "MB", max(memory), "flat"],
-        ["A live caller's wait beside it, median", "batches", statistics.median(waits) / call],
-        [f"The same, the worst of {len(waits)}", "batches", max(waits) / call, "1 or less"],
+        [
+            "A live caller's wait beside it, with the batch that is running, median",
+            "batches",
+            statistics.median(waits) / call,
+        ],
+        [f"The same, the worst of {len(waits)}", "batches", max(waits) / call, "2 or less"],
     ]
 
 

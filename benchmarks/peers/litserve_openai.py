@@ -36,7 +36,8 @@ class Chat(LitAPI):
         with starter.torch.inference_mode():
             cache, given = starter.KvCache(starter.model), [own.model_dump(exclude_unset=True) for own in requests]
             running = answers = [
-                starter.Answer(at, own["messages"], own, starter.tokenizer, starter.model) for at, own in enumerate(given)
+                starter.Answer(at, own["messages"], own, starter.tokenizer, starter.model)
+                for at, own in enumerate(given)
             ]
             scores = [cache.add(answer.prompt) for answer in answers]
             while running:
