@@ -20,6 +20,7 @@
 
 # task: null            # embeddings, chat, rerank or transcription: the pipeline then answers OpenAI's clients at /v1
 # name: null            # the name that it lists at /v1/models; by default, the example's or the folder's
+# version: null         # a label in front of each stage's version, such as 2.1; change it with the weights
 
 # pipelines: {}         # to serve several, each one's name and folder, such as {embed: ./embed, chat: ./chat}
 # teams: {}             # keys that see only their own jobs, such as {search: {keys: ["${SEARCH_KEY}"], share: 2}}
@@ -30,6 +31,7 @@
 # queue_timeout: 1h     # an input times out if it is still waiting, at any stage, this long after submission
 # keep_results: 1h      # how long you can read a job after it has ended
 # drain: 25s            # how long a server that is stopping waits for work in progress
+# job_log: null         # logs each job that fails or takes at least this long, such as 5s
 # log_format: text      # or json
 
 # limits:

@@ -17,11 +17,10 @@ from pathlib import Path
 import httpx
 import yaml
 
-from benchmarks import footprint, options, report, servers, trials
+from benchmarks import footprint, options, servers, trials
 from benchmarks.features import Row, serving
-from benchmarks.report import progress, table
 from benchmarks.servers import HOST, OURS, Server
-from benchmarks.workloads import ACCELERATOR, NO_OP, Workload, scratch_copy
+from benchmarks.workloads import ACCELERATOR, NO_OP, scratch_copy
 
 BULK = 20_000
 CALL = 0.05
@@ -111,17 +110,6 @@ def teams(repeats: int) -> list[Row]:
     ]
 
 
-def _in_turns(contenders: Sequence[Server], workload: Workload, repeats: int) -> list[float]:
-    """The median ratio of each server's jobs a second to the first's, at 64 callers."""
-    for server in contenders:
-        trials.warm_up(server, workload, 64)
-    rounds = [
-        [trials.measure(server, workload, 64, 2).jobs_per_second for server in contenders] for _ in range(3 * repeats)
-    ]
-    progress(f"{workload.name}: {[list(map(round, own)) for own in rounds]}")
-    return [100 * statistics.median(own[at] / own[0] for own in rounds) for at in range(1, len(contenders))]
-
-
 def unloaded(repeats: int) -> list[Row]:
     idle = {f"idle-{number}": NO_OP.source for number in range(UNLOADED)}
     with _listing(idle, list(idle)) as server:
@@ -146,7 +134,7 @@ def unloaded(repeats: int) -> list[Row]:
                 [
                     f"`{workload.name}` beside them, against itself alone",
                     "%",
-                    *_in_turns([alone, beside], workload, repeats),
+                    *trials.in_turns([alone, beside], workload, repeats),
                     "95 or more",
                 ]
             )
@@ -216,7 +204,7 @@ def traces(repeats: int) -> list[Row]:
                     [
                         f"`{workload.name}` with 1% of jobs traced, against none",
                         "%",
-                        *_in_turns(both, workload, repeats),
+                        *trials.in_turns(both, workload, repeats),
                         "97 or more",
                     ]
                 )
@@ -230,15 +218,7 @@ PARTS = {part.__name__: part for part in (teams, unloaded, scaling, traces)}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    parser = options.parser("company", __doc__)
-    parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS), help="default: %(default)s")
-    parser.add_argument("--repeats", type=options.positive, default=3, help="default: %(default)s")
-    flags = parser.parse_args(arguments)
-    options.prepare_process()
-
-    rows = [row for part in flags.parts for row in PARTS[part](flags.repeats)]
-    report.save(flags.name, table(["Figure", "Unit", "Measured", "Target"], rows, labels=2), rows)
-    return 0
+    return options.run_parts("company", __doc__, PARTS, arguments)
 
 
 if __name__ == "__main__":

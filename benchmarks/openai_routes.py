@@ -16,12 +16,12 @@ from pathlib import Path
 import httpx
 from huggingface_hub import hf_hub_download
 
-from benchmarks import options, report, servers, trials
+from benchmarks import options, servers, trials
 from benchmarks.contenders import PEER_GRACE
 from benchmarks.features import Row
 from benchmarks.peers.install import peers_python
 from benchmarks.places import BENCHMARKS
-from benchmarks.report import progress, table
+from benchmarks.report import progress
 from benchmarks.servers import HOST, Command, Dialect, Server, ServerError
 from benchmarks.workloads import TEXT, Workload, paragraphs, scratch_copy
 
@@ -194,15 +194,7 @@ PARTS = {part.__name__: part for part in (embeddings, chat, batch)}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    parser = options.parser("openai_routes", __doc__)
-    parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS), help="default: %(default)s")
-    parser.add_argument("--repeats", type=options.positive, default=3, help="default: %(default)s")
-    flags = parser.parse_args(arguments)
-    options.prepare_process()
-
-    rows = [row for part in flags.parts for row in PARTS[part](flags.repeats)]
-    report.save(flags.name, table(["Figure", "Unit", "Measured", "Target"], rows, labels=2), rows)
-    return 0
+    return options.run_parts("openai_routes", __doc__, PARTS, arguments)
 
 
 if __name__ == "__main__":

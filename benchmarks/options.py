@@ -4,9 +4,9 @@ import argparse
 import resource
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 
-from benchmarks import contenders
+from benchmarks import contenders, report
 from benchmarks.workloads import WORKLOADS
 
 OPEN_FILES = 8192
@@ -42,3 +42,20 @@ def prepare_process() -> None:
     wanted = OPEN_FILES if hard == resource.RLIM_INFINITY else min(OPEN_FILES, hard)
     if soft != resource.RLIM_INFINITY and soft < wanted:
         resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+
+
+def run_parts(
+    name: str,
+    description: str,
+    parts: Mapping[str, Callable[[int], list[list[object]]]],
+    arguments: Sequence[str] | None,
+) -> int:
+    """For a benchmark whose parts each give rows of a figure, its unit, its value and its target."""
+    own = parser(name, description)
+    own.add_argument("--parts", nargs="+", choices=parts, default=list(parts), help="default: %(default)s")
+    own.add_argument("--repeats", type=positive, default=3, help="default: %(default)s")
+    flags = own.parse_args(arguments)
+    prepare_process()
+    rows = [row for part in flags.parts for row in parts[part](flags.repeats)]
+    report.save(flags.name, report.table(["Figure", "Unit", "Measured", "Target"], rows, labels=2), rows)
+    return 0

@@ -10,6 +10,7 @@ from typing import Any
 
 from benchmarks import wrk
 from benchmarks.client import Client, drive, verify
+from benchmarks.report import progress
 from benchmarks.servers import Server
 from benchmarks.workloads import Workload, cases
 
@@ -73,6 +74,15 @@ def measure(server: Server, workload: Workload, callers: int, seconds: int) -> T
     return Trial(
         load.jobs_per_second, load.p50_ms, load.p99_ms, 100 * cpu / load.seconds, 1e6 * cpu / load.jobs, memory
     )
+
+
+def in_turns(contenders: Sequence[Server], workload: Workload, repeats: int) -> list[float]:
+    """The median ratio of each server's jobs a second to the first's, at 64 callers."""
+    for server in contenders:
+        warm_up(server, workload, 64)
+    rounds = [[measure(server, workload, 64, 2).jobs_per_second for server in contenders] for _ in range(3 * repeats)]
+    progress(f"{workload.name}: {[list(map(round, own)) for own in rounds]}")
+    return [100 * statistics.median(own[at] / own[0] for own in rounds) for at in range(1, len(contenders))]
 
 
 def median(trials: Sequence[Trial]) -> Trial:

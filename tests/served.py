@@ -197,7 +197,7 @@ class Served(Running):
         self.http = httpx.Client(timeout=PATIENCE, trust_env=False, verify=False)
 
     def wait_until_listening(self):
-        self.url = self.wait_for_log(r"starting .* at (\S+)\n")[1]
+        self.url = self.wait_for_log(r'starting .* at ([^\s"]+)["\n]')[1]
         self.http.base_url = self.url
         return self
 

@@ -75,8 +75,8 @@ def test_commands_and_their_flags(flags):
     listed = {}
     for row, command, rest in re.findall(r"(?m)^(\| `(pipeline(?: [a-z]+)*)([^`]*)`)", DOCS["commands.md"]):
         listed.setdefault(command, set()).update(re.findall(FLAG, rest), shared if row in asking else ())
-    assert "every command\nbut `init` and `serve` takes `--pipeline NAME`" in DOCS["commands.md"]
-    for command in set(listed) - {"pipeline", "pipeline init", "pipeline serve"}:
+    assert "every command\nbut `init`, `serve` and `stop` takes `--pipeline NAME`" in DOCS["commands.md"]
+    for command in set(listed) - {"pipeline", "pipeline init", "pipeline serve", "pipeline stop"}:
         listed[command].add("--pipeline")
     listed["pipeline run"].update(re.findall(FLAG, DOCS["batch-files.md"]))
     assert listed == flags

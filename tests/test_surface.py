@@ -20,6 +20,7 @@ from pipeline.cli.main import main
 from pipeline.core import counters, encoded_values
 from pipeline.core.child_protocol.specs import ServedPipeline
 from pipeline.core.config import Config, StageConfig
+from pipeline.core.job_records import LoggedJobs
 from pipeline.core.jobs import Sample
 from pipeline.core.records import Example, Worker
 from pipeline.core.request_files import FileRun, StoredFile
@@ -57,6 +58,7 @@ LATER_FIELDS = {
     "PackedBatch": ["is_suspect", "joins", "start_by", "traces"],
     "Register": ["schemas"],
     "StageConfig": ["concurrency", "rate_limit", "validate", "max_workers", "unload_after"],
+    "Worker": ["version"],
 }
 
 
@@ -93,7 +95,7 @@ def routes():
     public = [
         route
         for route in (*pipeline.router.routes, *server_routes.routes(None), *openai.routes(None))
-        if not route.path.startswith("/_")
+        if "/_" not in route.path
     ]
     return found + [f"route {method} {route.path}" for route in public for method in route.methods - {"HEAD"}]
 
@@ -122,11 +124,13 @@ def settings():
 
 def series():
     with tempfile.TemporaryDirectory() as state, contextlib.closing(Rig(connect, state)) as rig:
-        served = ServedPipeline(msgspec.structs.replace(rig.config, teams={"a": Team("a", 1)}), "", "serving")
+        served = ServedPipeline(
+            msgspec.structs.replace(rig.config, teams={"a": Team("a", 1)}), "", "serving", versions={"one": "1"}
+        )
         for family in [*metric_families.families_of(rig.index.snapshot(), served), metric_families.up({"": True})]:
             for sample in family.samples:
                 labels = {
-                    name: "*" if name in ("stage", "le", "team", "pipeline") else value
+                    name: "*" if name in ("stage", "le", "team", "pipeline", "version") else value
                     for name, value in sample.labels.items()
                 }
                 yield f"metric {family.type} {sample.name} {labels}"
@@ -168,7 +172,7 @@ def stored():
     yield from shapes(
         "stored", Summary, Worker, Failure, Sample, FunctionSchemas, QueueShare, Ending, _PendingPage, Placed, Traced
     )
-    yield from shapes("stored", FileRun, StoredFile, batch_lines._Context)
+    yield from shapes("stored", FileRun, StoredFile, batch_lines._Context, LoggedJobs)
     yield from (f"stored tag {kind.__name__} = {kind.__struct_config__.tag}" for kind in structs([Placed]) - {PartPage})
     yield from (f"stored phase {name} = {getattr(job_progress, name)}" for name in PHASES)
     yield f"stored Example({', '.join(Example.__struct_encode_fields__)})"

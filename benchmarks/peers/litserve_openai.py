@@ -25,7 +25,7 @@ class Embeddings(LitAPI):
 
 
 class Chat(LitAPI):
-    """The starter's model, cache and sampling, in LitServe's batched stream. An answer that has ended leaves the cache."""
+    """The starter's model, cache and sampling, in LitServe's batched stream. An ended answer leaves the cache."""
 
     def setup(self, device: str) -> None:
         chain.load(Path.cwd() / "predictors/predictor.py")

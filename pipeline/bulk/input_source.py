@@ -5,16 +5,17 @@ import functools
 import os
 import re
 import zlib
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 
+from pipeline.bulk import packing
 from pipeline.bulk.json_reader import JsonReader
 from pipeline.bulk.manifest_reader import ManifestReader, row_of_file
 from pipeline.bulk.rows import BadFile, Reader, ReadOptions, Row
 from pipeline.bulk.table_reader import TableReader
 from pipeline.bulk.text_lines import LineReader, TextFile, printable
 
-FORMATS = ("csv", "tsv", "json", "jsonl", "lines")
+FORMATS = ("csv", "tsv", "json", "jsonl", "parquet", "lines")
 
 _BY_SUFFIX = {".tab": "tsv", ".ndjson": "jsonl", ".txt": "lines", ".text": "lines", ".log": "lines", "": "lines"}
 _HIDDEN_OR_SYSTEM_FILE = re.compile(r"\..*|~\$.*|thumbs\.db|desktop\.ini|__macosx", re.IGNORECASE | re.DOTALL)
@@ -26,9 +27,12 @@ class InputSource:
 
     def __init__(self, path: Path, options: ReadOptions, ours: Collection[Path]) -> None:
         self.path = path
+        self.keep = tuple(dict.fromkeys(options.keep))
         try:
             self._size_and_time = self._stat()
             self._reader = _FolderReader(path, options, ours) if path.is_dir() else _reader_of(path, options)
+            self.kept_columns: Callable[[], object] = getattr(self._reader, "kept_columns", lambda: None)
+            """Gives those of a Parquet file, in its own types."""
             if options.files_in is not None:
                 self._reader = ManifestReader(self._reader, options.files_in)
         except _UNREADABLE as error:
@@ -59,6 +63,12 @@ def _reader_of(path: Path, options: ReadOptions) -> Reader:
     if not path.is_file():
         raise BadFile(f"{path} is a pipe or a device, and the input is read more than once; save it to a file first.")
     _refuse(options, ["glob"], f"{path} is no folder")
+    if (options.format or packing.format_of(path)) == "parquet":
+        _refuse(options, ["encoding", "delimiter", "header_line", "quotes"], f"{path} is read as Parquet")
+        packing.require_pyarrow()
+        from pipeline.bulk.parquet_reader import ParquetReader
+
+        return ParquetReader(path, options)
     text = TextFile(path, options.encoding, options.max_row)
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
     format = options.format or _BY_SUFFIX.get(suffix, suffix[1:])

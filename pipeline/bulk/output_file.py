@@ -15,12 +15,12 @@ from typing import IO
 import msgspec
 from msgspec import Struct
 
-from pipeline.bulk import result_lines
+from pipeline.bulk import packing, result_lines
 from pipeline.core.errors import PipelineError
 
 _BLOCK = 1 << 20
 _OWNER_MARK = ".pipeline-run"
-_OTHER_FORMATS = (".csv", ".tsv", ".tab", ".xls", ".xlsx", ".parquet", ".npy", ".gz", ".zip")
+_OTHER_FORMATS = (".csv", ".tsv", ".tab", ".xls", ".xlsx", ".npy", ".gz", ".zip")
 
 
 class UnusableOutput(PipelineError):
@@ -33,26 +33,39 @@ class RunIdentity(Struct, frozen=True):
     rows: str
     """A digest of the rows as they were read."""
     options: str
+    limit: int | None = None
+    """If the digest is only of so many."""
 
 
 class OutputFile:
-    def __init__(self, path: Path) -> None:
-        if path.name in ("", "-") or (path.exists() and not path.is_file()):
+    def __init__(self, path: Path, *, is_read: bool = False) -> None:
+        if not is_read and (path.name in ("", "-") or (path.exists() and not path.is_file())):
             raise UnusableOutput(f"--output must be a file, which a later run can go on with, but {path} is none.")
         self.name = str(path)
-        self.path = Path(os.path.realpath(path))
-        self.files = self.path.with_name(f"{self.path.stem}.files")
-        self.paths = (self.path, self.files)
+        self.target = target = Path(os.path.realpath(path))
+        self.packed_as = packing.format_of(path)
+        self._run_folder = target.parent / f".{target.name}.run"
+        self.path = self._run_folder / "lines.jsonl" if self.packed_as else target
+        """Where the lines are."""
+        self.files = target.parent / f"{Path(target.name.removesuffix('.gz')).stem}.files"
+        self.paths = (target, self.files)
+        self.unwritten = self._run_folder / "unwritten"
+        """For the jobs whose results have no lines yet."""
         self._owns_files = False
-        self._run_folder = self.path.with_name(f".{self.path.name}.run")
         self._identity = self._run_folder / "about.json"
+        self._was_published = self._run_folder / "published"
         self.draft = self._run_folder / "retry.jsonl"
-        """Takes the output's place when a pass over the failed rows has ended."""
-        if self._has_content() and self.identity() is None:
+        """Takes the lines' place when a pass over the failed rows has ended."""
+        if is_read:
+            return
+        if _has_content(target) and self.identity() is None:
             raise self.unusable("was not written by `pipeline run`")
-        if path.suffix.lower() in _OTHER_FORMATS:
+        if not self.packed_as and path.suffix.lower() in _OTHER_FORMATS:
             stem = path.with_suffix("")
-            raise UnusableOutput(f"the output is JSON Lines, not {path.suffix}; name it {stem.with_suffix('.jsonl')}.")
+            raise UnusableOutput(
+                f"the output is JSON Lines or Parquet, not {path.suffix}; name it {stem.with_suffix('.jsonl')}. "
+                "Its name may also end in .jsonl.gz or .parquet."
+            )
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
@@ -64,14 +77,20 @@ class OutputFile:
                     raise BlockingIOError  # Another run has removed this lock file, and a third has made a new one.
             except (BlockingIOError, FileNotFoundError):
                 raise PipelineError(f"another `pipeline run` is writing {self.name}; let it end, or stop it.") from None
+            if self._was_published.exists() and not self.target.exists():  # It was removed, to start again.
+                self.path.unlink(missing_ok=True)
+                self._was_published.unlink()
             if not self._has_content():
                 self._identity.unlink(missing_ok=True)
                 self.draft.unlink(missing_ok=True)
-            is_new = not self.path.exists()
+            if is_new := not self.path.exists():
+                self.forget_jobs()
             try:
                 yield
             except BaseException:
-                if not self._has_content():
+                if not any(self.unwritten.glob("sent-*")):
+                    self.forget_jobs()
+                if not (self._has_content() or self.unwritten.exists()):
                     self._identity.unlink(missing_ok=True)
                     if is_new:
                         self.path.unlink(missing_ok=True)
@@ -119,9 +138,18 @@ class OutputFile:
         shutil.copymode(self.path, self.draft)
         self.draft.replace(self.path)
 
+    def publish(self, packed: Path) -> None:
+        """The lines go last, so that a kill in between only has the next run pack them again."""
+        packed.replace(self.target)
+        self._was_published.touch()
+        self.path.unlink()
+
+    def forget_jobs(self) -> None:
+        shutil.rmtree(self.unwritten, ignore_errors=True)
+
     def folder_for(self, number: int) -> Path:
         """For the files in one row's output. `a.json` and `a.jsonl` want the same folder, so it names its owner."""
-        mark, name = self.files / _OWNER_MARK, os.fsencode(self.path.name)
+        mark, name = self.files / _OWNER_MARK, os.fsencode(self.target.name)
         if not self._owns_files:
             in_use = UnusableOutput(
                 f"the outputs' files belong in {self.files}, which is in use; move it, and run again."
@@ -132,7 +160,7 @@ class OutputFile:
             with mark.open("a+b") as file:
                 fcntl.flock(file, fcntl.LOCK_EX)
                 file.seek(0)
-                if (owner := file.read()) not in (b"", name) and (self.path.parent / os.fsdecode(owner)).exists():
+                if (owner := file.read()) not in (b"", name) and (self.target.parent / os.fsdecode(owner)).exists():
                     raise in_use
                 file.truncate(0)
                 file.write(name)
@@ -140,12 +168,17 @@ class OutputFile:
         return self.files / str(number)
 
     def unusable(self, why: str) -> UnusableOutput:
+        it = self._run_folder if self.packed_as and not self.target.exists() else "it"
         return UnusableOutput(
-            f"{self.name} {why}. It is left as it is: name another --output, or remove it to start again."
+            f"{self.name} {why}. It is left as it is: name another --output, or remove {it} to start again."
         )
 
     def _has_content(self) -> bool:
-        return self.path.exists() and self.path.stat().st_size > 0
+        return _has_content(self.path) or _has_content(self.target)
+
+
+def _has_content(path: Path) -> bool:
+    return path.exists() and path.stat().st_size > 0
 
 
 def _rest_of_line(file: IO[bytes]) -> bytes | None:

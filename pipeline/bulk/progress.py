@@ -19,6 +19,8 @@ class Progress:
     ran: int = 0
     """The rows that this run has sent, in `seconds`."""
     seconds: float = 0.0
+    was_stopped: bool = False
+    """By `--max-failures`."""
     errors: Counter[ErrorKind] = field(default_factory=Counter)
     first_errors: dict[ErrorKind, tuple[int, str]] = field(default_factory=dict)
     """The row's number and the message."""
@@ -37,6 +39,8 @@ class Display(Protocol):
 
     def reading(self, rows: Iterable[Row]) -> Iterable[Row]:
         """Wraps the first pass over the input."""
+
+    def warn(self, text: str) -> None: ...
 
     def begin(self, done: int, total: int) -> None:
         """Is called only if there is a row to run."""

@@ -1,5 +1,7 @@
 """Writes and checks one line of the output. It opens with its row's number and input, to show whose it is."""
 
+import hashlib
+import re
 from typing import Any
 
 import msgspec
@@ -15,7 +17,26 @@ class _Outcome(msgspec.Struct, gc=False):
     error: dict[str, Any] | None = None
 
 
+class _Line(msgspec.Struct, gc=False):
+    input: msgspec.Raw
+    sha256: str = ""
+    output: msgspec.Raw = msgspec.Raw(b"null")
+    error: dict[str, Any] | None = None
+    version: str = ""
+
+
+class Earlier(msgspec.Struct, gc=False):
+    """A row's result in an earlier output."""
+
+    digest: str
+    rest: bytes
+    has_failed: bool
+    version: str
+
+
 _decode = msgspec.json.Decoder(_Outcome).decode
+_decode_all = msgspec.json.Decoder(_Line).decode
+_VERSION = re.compile(rb',"version":"([^"]*)"}\n')
 
 
 def opening(number: int, row: Row) -> bytes:
@@ -25,11 +46,38 @@ def opening(number: int, row: Row) -> bytes:
     return start + b'"sha256":"%b",' % row.sha256.encode() if row.sha256 else start
 
 
-def line_of(start: bytes, outcome: Any) -> bytes:
+def line_of(start: bytes, outcome: Any, version: str) -> bytes:
     if isinstance(outcome, InputError):
-        error = {"stage": outcome.stage, "code": outcome.code, "message": outcome.message}
-        return b'%b"error":%b}\n' % (start, _encode(error))
-    return b'%b"output":%b}\n' % (start, _encode(outcome))
+        return start + rest_of(
+            None, {"stage": outcome.stage, "code": outcome.code, "message": outcome.message}, version
+        )
+    return start + rest_of(outcome, None, version)
+
+
+def rest_of(output: Any, error: dict[str, Any] | None, version: str) -> bytes:
+    """What follows a line's opening."""
+    end = b',"version":%b}\n' % _encode(version) if version else b"}\n"
+    return b'"output":%b%b' % (_encode(output), end) if error is None else b'"error":%b%b' % (_encode(error), end)
+
+
+def digest(input: bytes | msgspec.Raw, sha256: str, options: str) -> str:
+    """Of all that the predictors were given for a row."""
+    return hashlib.blake2b(b"%b\n%b" % (f"{options}{sha256}".encode(), input), digest_size=12).hexdigest()
+
+
+def digest_of(row: Row, options: str) -> str:
+    return digest(_encode(row.input), row.sha256 or "", options)
+
+
+def earlier_in(line: bytes, options: str) -> Earlier:
+    own = _decode_all(line)
+    rest = rest_of(own.output, own.error, own.version)
+    return Earlier(digest(own.input, own.sha256, options), rest, own.error is not None, own.version)
+
+
+def version_in(line: bytes) -> bytes:
+    found = _VERSION.fullmatch(line, max(0, line.rfind(b',"version":"')))
+    return found[1] if found else b""
 
 
 def is_whole(line: bytes, number: int) -> bool:

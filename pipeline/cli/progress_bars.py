@@ -36,6 +36,9 @@ class ProgressBars:
     def reading(self, rows: Iterable[Row]) -> Iterable[Row]:
         return tqdm(rows, "Reading", unit=" rows", unit_scale=True, delay=1, leave=False, disable=None)
 
+    def warn(self, text: str) -> None:
+        print_line(f"Warning: {escape_controls(text)}")
+
     def begin(self, done: int, total: int) -> None:
         # Rows come a job at a time, so tqdm's usual average of the last few updates would leap about.
         settings: dict[str, Any] = {"initial": done, "total": total, "unit": " rows", "smoothing": 0, "miniters": 1}
@@ -67,6 +70,8 @@ def summary(progress: Progress, output: str) -> str:
         number, message = progress.first_errors[stage, code]
         start = escape_controls(message.partition("\n")[0][:200])
         lines.append(f"  {count:,} {code}{f' in {stage}' if stage else ''}, first at row {number}: {start}")
+    if progress.was_stopped:
+        lines.append("Stopped early, as --max-failures asks. The same command goes on from here.")
     if failed:
         lines.append("To run the failed rows again, add --retry-failed.")
     return "\n".join(lines)

@@ -13,6 +13,7 @@ import httpx
 import msgspec
 
 from pipeline.cli.arguments import pipeline_option
+from pipeline.cli.supervisor_requests import running_state
 from pipeline.cli.terminal import escape_controls
 from pipeline.client import transports
 from pipeline.client.connection_settings import httpx_settings, key_from, parse_url, without_credentials
@@ -23,7 +24,6 @@ from pipeline.core.errors import PipelineError, SetupError
 from pipeline.core.proxies import proxy_note
 from pipeline.core.settings.address_parsers import KEY_VARIABLE
 from pipeline.core.settings.listing import find_top
-from pipeline.core.settings.load import state_of
 from pipeline.core.sockets import OWNER_SOCKET, SERVER_FOLDER, connect, short_path
 from pipeline.core.stage_discovery import LOCK_FILE
 from pipeline.http.routes.server_routes import PipelinesReply
@@ -162,7 +162,7 @@ def _owner_socket(path: Path) -> Path:
     try:
         folder = find_top(path)
         root = Path(folder.root)
-        return state_of(folder) / OWNER_SOCKET
+        return running_state(folder) / OWNER_SOCKET
     except SetupError as error:
         # The files may have been changed since the server read them.
         usual = root / (os.environ.get("PIPELINE_STATE") or Config().state) / OWNER_SOCKET

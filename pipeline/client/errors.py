@@ -55,6 +55,10 @@ class Refused(PipelineError):
         return f"{self.detail} ({self.status})"
 
 
+class RefusedByOther(Refused):
+    """The answer was not the server's, so it says nothing about any input."""
+
+
 class Unreachable(PipelineError, ConnectionError):
     """No answer came for as long as the client keeps trying."""
 

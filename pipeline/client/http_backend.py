@@ -14,7 +14,7 @@ import httpx
 import msgspec
 from msgspec.structs import replace
 
-from pipeline.client.errors import Refused, Timeout, Unreachable
+from pipeline.client.errors import Refused, RefusedByOther, Timeout, Unreachable
 from pipeline.client.event_parser import EventParser
 from pipeline.client.io_steps import Close, Plan, Read, Send, Sleep, undo_on_error
 from pipeline.client.request_encoding import JSON_TYPE, MSGPACK_TYPE, RequestBody
@@ -162,8 +162,11 @@ class HttpBackend:
         except (msgspec.DecodeError, ValueError, LookupError, TypeError, RecursionError):
             moved = f" to {response.headers['location']}" if response.has_redirect_location else ""
             detail = f"Something other than a pipeline answered at {self._url}: {response.reason_phrase}{moved}."
-            is_proxy = response.status_code in DOWN
-            detail += " The server behind that proxy may be down." if is_proxy else " Check the address."
+            advice = {413: "Raise that proxy's limit on a request's size, which in nginx is client_max_body_size."}
+            advice |= dict.fromkeys(DOWN, "The server behind that proxy may be down.")
+            return RefusedByOther(
+                response.status_code, f"{detail} {advice.get(response.status_code, 'Check the address.')}"
+            )
         return Refused(response.status_code, detail)
 
 

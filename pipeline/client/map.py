@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from pipeline.client.calls import LONGEST_WAIT
-from pipeline.client.errors import InputError, Refused
+from pipeline.client.errors import InputError, Refused, RefusedByOther
 from pipeline.client.io_steps import ONE_TRY, Backend, Plan
 from pipeline.client.map_window import MOST_BYTES, Window
 from pipeline.client.request_encoding import (
@@ -31,7 +31,7 @@ _MOST_SENDS = 3
 
 
 @dataclass(eq=False)
-class _Group:
+class Group:
     """Consecutive inputs. Those that could be encoded are sent as one job."""
 
     start: int
@@ -61,9 +61,9 @@ class Mapper:
         self._options = options
         self._raises = raises
         self._window = Window(ahead)
-        self._open = _Group(0)
-        self._unsent: deque[_Group] = deque()
-        self._sent: deque[_Group] = deque()
+        self._open = Group(0)
+        self._unsent: deque[Group] = deque()
+        self._sent: deque[Group] = deque()
         self._to_delete: deque[str] = deque()
         self._error: PipelineError | None = None
         self.is_finished = False
@@ -117,7 +117,7 @@ class Mapper:
     def _seal(self) -> None:
         if (group := self._open).items:
             self._unsent.append(group)
-            self._open = _Group(group.start + len(group.items))
+            self._open = Group(group.start + len(group.items))
         self.is_due = True
 
     def _ahead(self) -> int:
@@ -142,7 +142,7 @@ class Mapper:
             if refusal.status == 429 and self._sent:
                 self._window.queue_was_full(self._ahead())
                 return False
-            if refusal.status != 413:
+            if refusal.status != 413 or (isinstance(refusal, RefusedByOther) and len(group.items) == 1):
                 raise
             self._split(refusal.detail)
             return True
@@ -150,7 +150,7 @@ class Mapper:
         group.ahead = self._ahead()
         return True
 
-    def _submit(self, group: _Group, *, queues: bool) -> Plan[None]:
+    def _submit(self, group: Group, *, queues: bool) -> Plan[None]:
         body = assemble([item for item in group.items if isinstance(item, EncodedInput)], self._options)
         group.id = (yield from self._backend.submit(body, 0, math.inf, queues=queues)).job.id
         group.sends += 1
@@ -160,11 +160,11 @@ class Mapper:
         group = self._unsent.popleft()
         if len(group.items) == 1:
             self._window.input_was_too_large()
-            self._unsent.appendleft(_Group(group.start, [InputError(group.start, None, "bad_input", reason)]))
+            self._unsent.appendleft(Group(group.start, [InputError(group.start, None, "bad_input", reason)]))
             return
         self._window.job_was_too_large(len(group.items))
         middle = len(group.items) // 2
-        halves = [_Group(group.start), _Group(group.start + middle)]
+        halves = [Group(group.start), Group(group.start + middle)]
         for position, item in enumerate(group.items):
             halves[position >= middle].add(item)
         self._unsent.extendleft(reversed(halves))
@@ -182,14 +182,14 @@ class Mapper:
                 self._to_delete.append(group.id)
         self._sent.popleft()
         self._may_be_ready = bool(self._sent) and not wait
-        outputs = _outputs(group, answer)
+        outputs = self._outputs(group, answer)
         for position, output in enumerate(outputs if self._raises else ()):
             if isinstance(output, InputError):
                 self._error = output
                 return outputs[:position]
         return outputs
 
-    def _get(self, group: _Group, wait: float) -> Plan[Answer]:
+    def _get(self, group: Group, wait: float) -> Plan[Answer]:
         """The job is gone if our caller paused for longer than `keep_results`, or the server lost its state."""
         while True:
             try:
@@ -200,14 +200,13 @@ class Mapper:
             yield from self._submit(group, queues=True)
             wait = LONGEST_WAIT
 
-
-def _outputs(group: _Group, answer: Answer | None) -> list[Any]:
-    outputs: list[Any] = list(group.items)
-    if answer is not None:
-        places = [place for place, item in enumerate(group.items) if isinstance(item, EncodedInput)]
-        for place, output in zip(places, answer.job.outputs or (), strict=True):
-            outputs[place] = output
-        for error in answer.job.errors:
-            place = places[error.index]
-            outputs[place] = InputError(group.start + place, error.stage, error.code, error.message)
-    return outputs
+    def _outputs(self, group: Group, answer: Answer | None) -> list[Any]:
+        outputs: list[Any] = list(group.items)
+        if answer is not None:
+            places = [place for place, item in enumerate(group.items) if isinstance(item, EncodedInput)]
+            for place, output in zip(places, answer.job.outputs or (), strict=True):
+                outputs[place] = output
+            for error in answer.job.errors:
+                place = places[error.index]
+                outputs[place] = InputError(group.start + place, error.stage, error.code, error.message)
+        return outputs

@@ -31,6 +31,7 @@ class MapOptions(TypedDict, total=False):
     function: str | None
     priority: int | None
     queue_timeout: float | None
+    metadata: Mapping[str, Any] | None
 
 
 class Options(MapOptions, total=False):

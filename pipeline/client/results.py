@@ -46,6 +46,8 @@ class JobState(Struct, frozen=True):
     queue_position: int | None = None
     names: list[str | None] | None = None
     large_integers: list[list[int | str]] | None = None
+    metadata: dict[str, Any] | None = None
+    versions: list[str] | None = None
 
     @property
     def has_ended(self) -> bool:

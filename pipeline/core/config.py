@@ -87,6 +87,8 @@ class Config(Struct, frozen=True):
     """Every stage by name, in the order in which they run, with `default` already applied."""
     task: ModelTask | None = None
     name: str | None = None
+    version: str | None = None
+    job_log: float | None = None
     teams: dict[str, Team] = field(default_factory=dict)
     pipelines: dict[str, str] = field(default_factory=dict)
     """Of a server of several: each one's folder, by name."""

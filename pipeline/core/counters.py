@@ -14,6 +14,7 @@ from pipeline.core.states import Cause, State
 
 SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0, 300.0, 3600.0)
 SIZES = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024)
+WEBHOOK_OUTCOMES = ("delivered", "failed", "given_up")
 
 _RECENT_SECONDS = 10.0
 
@@ -128,6 +129,8 @@ class Counters(Struct, array_like=True, gc=False):
     job_seconds: Histogram = field(default_factory=_seconds)
     teams: dict[int, TeamCounters] = field(default_factory=dict)
     """By the team's number. Of the plain keys only the inputs are here, and the rest is what no team has used."""
+    webhooks: list[int] = field(default_factory=lambda: [0] * len(WEBHOOK_OUTCOMES))
+    """Tries, by their outcome."""
 
     def of_team(self, team: int) -> TeamCounters:
         return self.teams.get(team) or self.teams.setdefault(team, TeamCounters())

@@ -61,6 +61,8 @@ class NewJob(Struct, frozen=True, gc=False):
     options: Options | None = None
     team: Team | None = None
     """None on a server that has no teams."""
+    metadata: bytes | None = None
+    """In JSON."""
 
 
 class QueueFull(Struct, frozen=True):
@@ -107,6 +109,7 @@ class Job(Struct, frozen=True, gc=False):
     """One for each input once the job has ended. A listing leaves them out, and so may the read of a large job."""
     queue_position: int | None = None
     names: Sequence[str | None] | None = None
+    metadata: bytes | None = None
 
 
 class ResultRange(Struct, frozen=True, gc=False):

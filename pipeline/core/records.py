@@ -5,6 +5,7 @@ from typing import Literal, TypeAlias
 
 from msgspec import Struct, field
 
+from pipeline.core.code_versions import UNKNOWN_VERSION
 from pipeline.core.encoded_values import Encoded, Stored
 from pipeline.core.file_references import File
 from pipeline.core.states import Delay, Failure, Flag, Loss
@@ -157,3 +158,4 @@ class Worker(Struct, frozen=True):
     load: float | None = None
     """From a remote worker's last ping: its machine's load average, and the bytes that it has in memory."""
     memory: int | None = None
+    version: str = UNKNOWN_VERSION

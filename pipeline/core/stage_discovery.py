@@ -6,6 +6,7 @@ from difflib import SequenceMatcher
 from pathlib import Path
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from pipeline.core.errors import SetupError
 from pipeline.core.text import encodable
@@ -14,6 +15,8 @@ CONFIG_FILE = "config.yaml"
 CODE_FOLDER = "predictors"
 LOCK_FILE = "server.lock"
 """In the state folder, and in the folder of each `pipeline worker`."""
+LINK_FILE = "served-as"
+"""In the state folder of a server that was started through a link: the path by which it was."""
 
 _STAGE = r"predictor(?:_([0-9]+))?\.py"
 # Nothing may stand between the number and `.py`, nor may a backup's ending follow: such files are set aside on purpose.
@@ -31,13 +34,28 @@ class Folder(Struct, frozen=True):
     """The folder that lists this one, if it is served so."""
     name: str = ""
     """Its name there."""
+    link: str = ""
+    """The path by which it was named, if that leads through a link, which may be moved later."""
 
 
 def find_folder(path: Path) -> Folder:
     try:
-        return _find(Path(os.path.realpath(path)))
+        return replace(_find(Path(os.path.realpath(path))), link=link_in(path))
     except OSError as error:
         raise SetupError(f"Cannot read {error.filename or path}: {error.strerror}.") from None
+
+
+def find_again(folder: Folder) -> Folder:
+    """As it is now, and where its link leads now."""
+    return replace(find_folder(Path(folder.link or folder.root)), top=folder.top, name=folder.name)
+
+
+def link_in(path: Path) -> str:
+    """A shell's PWD still names the link through which it entered a folder."""
+    real, named = os.path.realpath(path), os.path.normpath(os.path.join(os.environ.get("PWD", ""), path))
+    if not os.path.isabs(named) or os.path.realpath(named) != real:
+        named = os.path.abspath(path)
+    return named if named != real and os.path.realpath(named) == real else ""
 
 
 def has_predictors(root: Path) -> bool:

@@ -1,15 +1,23 @@
-"""Packs a record's stage timings: one entry for each stage up to the last that has run it, in order."""
+"""Packs a record's stage timings: a line for each run that it has had, and then one entry for each stage so far.
 
+A line has the stage's position, the version and the worker. The eighth byte of an entry is 0, so none looks like one.
+"""
+
+import re
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
-from operator import add
+from itertools import repeat
+from typing import TypeAlias
 
 from msgspec import Struct
 
 _ENTRY = "<qqIi"  # microseconds waited, microseconds run, batch size, milliseconds of loading or -1
 _LENGTH = 24
 _SKIPPED = bytes(20) + b"\xff" * 4
+_LINES = re.compile(rb"(?:[^\0\n]{8,}\n)*")
+
+Run: TypeAlias = tuple[int, str, str]
 
 
 class Visit(Struct, frozen=True, gc=False, omit_defaults=True):
@@ -21,55 +29,120 @@ class Visit(Struct, frozen=True, gc=False, omit_defaults=True):
     batch_size: int
     cold: bool
     load_seconds: float | None = None
+    versions: tuple[str, ...] = ()
 
 
-def extend(all_timings: Sequence[bytes], waits: Sequence[float], ran: float, load_seconds: float | None) -> list[bytes]:
+@lru_cache(maxsize=256)
+def line_for(stage: int, version: str, worker: str) -> bytes:
+    """A remote worker names its own version."""
+    version, worker = (re.sub(r"[^!-~]|^$", "?", own[:100]) for own in (version, worker))
+    return f"{stage} {version} {worker:6}\n".encode()
+
+
+def extend(
+    all_timings: Sequence[bytes], waits: Sequence[float], ran: float, load_seconds: float | None, line: bytes
+) -> list[bytes]:
     """Adds one batch to the timings of all its records."""
     micros, size, load = int(ran * 1e6), len(all_timings), -1 if load_seconds is None else int(load_seconds * 1e3)
     entries = {waited: struct.pack(_ENTRY, int(waited * 1e6), micros, size, load) for waited in set(waits)}
-    return list(map(add, all_timings, map(entries.__getitem__, waits)))
+    return list(map(b"".join, zip(repeat(line), all_timings, map(entries.__getitem__, waits))))
 
 
 def before(timings: bytes, stage: int) -> bytes:
-    return timings[: stage * _LENGTH]
+    lines, entries = _split(timings)
+    return _lines_before(lines, stage) + entries[: stage * _LENGTH]
 
 
 def filled(timings: bytes, stage: int) -> bytes:
     """With an empty entry for each stage before that one which they lack."""
-    return timings + _SKIPPED * (stage - len(timings) // _LENGTH)
+    return timings + _SKIPPED * (stage - len(_split(timings)[1]) // _LENGTH)
 
 
 @lru_cache(maxsize=64)  # Parts that went through together have the same timings.
 def largest_of_two(first: bytes, second: bytes) -> bytes:
-    shorter, longer = (first, second) if len(first) < len(second) else (second, first)
-    if longer.startswith(shorter):
-        return longer
-    both = [
-        _larger_entry(shorter[at : at + _LENGTH], longer[at : at + _LENGTH]) for at in range(0, len(shorter), _LENGTH)
-    ]
-    return b"".join([*both, longer[len(shorter) :]])
+    """It has the runs of both."""
+    (lines, shorter), (others, longer) = _split(first), _split(second)
+    if len(shorter) > len(longer):
+        shorter, longer = longer, shorter
+    if not longer.startswith(shorter):
+        places = range(0, len(shorter), _LENGTH)
+        both = [_larger_entry(shorter[at : at + _LENGTH], longer[at : at + _LENGTH]) for at in places]
+        longer = b"".join([*both, longer[len(shorter) :]])
+    return _union(lines, others) + longer
+
+
+def largest(all_timings: Iterable[bytes]) -> bytes:
+    if len(distinct := set(all_timings)) == 1:
+        return distinct.pop()
+    pairs = list(map(_split, distinct))
+    return _union(*{lines for lines, _ in pairs}) + _largest([entries for _, entries in pairs])
+
+
+def runs_in(timings: bytes) -> Sequence[Run]:
+    return _runs(_split(timings)[0])
+
+
+def version_of(timings: bytes) -> str:
+    """One text for the versions of all the stages that it has passed."""
+    return _version(_split(timings)[0])
+
+
+def joined_versions(by_stage: Iterable[Iterable[str]]) -> str:
+    return "+".join([version for versions in by_stage for version in versions])
 
 
 def visits(all_timings: Sequence[bytes], names: tuple[str, ...]) -> Sequence[Visit]:
-    return _visits(all_timings[0] if len(all_timings) == 1 else _largest(all_timings, len(names)), names)
+    return _visits(all_timings[0] if len(all_timings) == 1 else largest(all_timings), names)
 
 
 @lru_cache(maxsize=64)  # Jobs that went through together have the same timings.
 def _visits(timings: bytes, names: tuple[str, ...]) -> Sequence[Visit]:
+    lines, entries = _split(timings)
+    stages = zip(names, struct.iter_unpack(_ENTRY, entries), _versions(lines, len(names)), strict=False)
     return [
-        Visit(name, waited / 1e6, ran / 1e6, size, load >= 0, load / 1e3 if load >= 0 else None)
-        for name, (waited, ran, size, load) in zip(names, struct.iter_unpack(_ENTRY, timings), strict=False)
+        Visit(name, waited / 1e6, ran / 1e6, size, load >= 0, load / 1e3 if load >= 0 else None, versions)
+        for name, (waited, ran, size, load), versions in stages
         if size
     ]
 
 
-def _largest(all_timings: Sequence[bytes], stages: int) -> bytes:
+def _split(timings: bytes) -> tuple[bytes, bytes]:
+    end = _LINES.match(timings).end()  # type: ignore[union-attr]
+    return timings[:end], timings[end:]
+
+
+@lru_cache(maxsize=256)
+def _runs(lines: bytes) -> Sequence[Run]:
+    return sorted({(int(stage), *rest) for stage, *rest in map(str.split, lines.decode().splitlines())})  # type: ignore[misc]
+
+
+@lru_cache(maxsize=256)
+def _versions(lines: bytes, stages: int) -> list[tuple[str, ...]]:
+    return [tuple(sorted({version for at, version, _ in _runs(lines) if at == stage})) for stage in range(stages)]
+
+
+@lru_cache(maxsize=256)
+def _version(lines: bytes) -> str:
+    return joined_versions(_versions(lines, max([stage + 1 for stage, _, _ in _runs(lines)], default=0)))
+
+
+@lru_cache(maxsize=256)
+def _lines_before(lines: bytes, stage: int) -> bytes:
+    return b"".join([line for line in lines.splitlines(keepends=True) if int(line.split()[0]) < stage])
+
+
+@lru_cache(maxsize=256)
+def _union(*all_lines: bytes) -> bytes:
+    return b"".join(sorted(set(b"".join(all_lines).splitlines(keepends=True)), reverse=True))
+
+
+def _largest(all_entries: Sequence[bytes]) -> bytes:
     largest = b""
-    for start in range(0, stages * _LENGTH, _LENGTH):
-        if entries := [struct.unpack_from(_ENTRY, timings, start) for timings in all_timings if len(timings) > start]:
-            largest += struct.pack(_ENTRY, *map(max, zip(*entries, strict=True)))
+    for start in range(0, max(map(len, all_entries), default=0), _LENGTH):
+        entries = [struct.unpack_from(_ENTRY, own, start) for own in all_entries if len(own) > start]
+        largest += struct.pack(_ENTRY, *map(max, zip(*entries, strict=True)))
     return largest
 
 
 def _larger_entry(first: bytes, second: bytes) -> bytes:
-    return first if second in (first, _SKIPPED) else second if first == _SKIPPED else _largest((first, second), 1)
+    return first if second in (first, _SKIPPED) else second if first == _SKIPPED else _largest((first, second))

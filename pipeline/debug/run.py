@@ -12,7 +12,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from pipeline.core.code_digest import read_sources
+from pipeline.core.code_versions import read_code
 from pipeline.core.config import Config, StageConfig
 from pipeline.core.errors import PipelineError
 from pipeline.core.jobs import NewJob, Options
@@ -90,10 +90,10 @@ def _load_inline(
     folder, config = supervisor.folder, with_workers(supervisor.config, lambda _, supervised: int(not supervised))
     lock = cleanup.enter_context(supervisor_lock.view_of_server_lock(Path(config.state)))
     spawner = Spawner(Plan(folder, config, lock, task="debug"), cores.available_cores())
-    sources, first = read_sources(Path(folder.code)), None
+    code, first = read_code(Path(folder.code), config.version), None
     for number, (name, stage) in enumerate(config.stages.items()):
         if stage.workers:
-            spec, environment = spawner.describe_worker(Slot(name, number), os.urandom(6).hex(), sources, None)
+            spec, environment = spawner.describe_worker(Slot(name, number), os.urandom(6).hex(), code, None)
             first = first or environment
             for variable in _read_too_early(environment, first):
                 tell(f"{name}: its {variable} may have no effect, because one process reads that only once")

@@ -11,7 +11,7 @@ from pipeline.core.child_protocol.events import Drained, Notice
 from pipeline.core.child_protocol.link import Link
 from pipeline.core.child_protocol.specs import HttpSpec, ServedPipeline
 from pipeline.http.auth import Access, Caller
-from pipeline.http.delivery import span_sender
+from pipeline.http.delivery import finishing, report_sender
 from pipeline.http.delivery.webhook_sender import WebhookSender
 from pipeline.http.routes.submit import Submitter
 from pipeline.http.service import OpenIndex, Service
@@ -28,7 +28,7 @@ class OpenPipeline:
         self.submissions = {"/predict": submitter.predict, "/jobs": submitter.jobs}
         """The two routes that bypass the router, for speed."""
         self.router = Router(routes, redirect_slashes=False)
-        self.is_drained = False
+        self.is_drained = self.is_finishing = False
 
 
 class Pipelines:
@@ -76,7 +76,10 @@ class Pipelines:
         for name, pipeline in self.open.items():
             if not (service := pipeline.service).is_resting:
                 service.watcher.tick()
-            if service.is_draining and service.is_idle and not pipeline.is_drained:
+            if service.served.is_finishing and not pipeline.is_finishing:
+                pipeline.is_finishing = True
+                service.start(finishing.report_when_finished(service))
+            if service.is_stopping and service.is_idle and not pipeline.is_drained:
                 pipeline.is_drained = True
                 self._link.send(Drained(name))
 
@@ -113,8 +116,8 @@ class Pipelines:
             return
         self.open[name] = OpenPipeline(service, self._routes(service))
         service.start(WebhookSender(service).run())
-        if self._spans:
-            service.start(span_sender.keep_sending(service))
+        if service.has_reports:
+            service.start(report_sender.keep_sending(service))
 
     def _close(self, service: Service) -> None:
         service.update(replace(service.served, state="stopping"))

@@ -40,13 +40,12 @@ class Service:
         spans: "JobSpans | None",
     ) -> None:
         self.spans = spans
+        self.has_reports = spans is not None or served.config.job_log is not None
         self.served = served
         """What the supervisor last said of the pipeline. Of its settings, only the teams can change."""
         self.config = config = served.config
         self.link = link
         self.metrics_command = metrics_command
-        self.code = Path(served.code)
-        """The predictors' folder."""
         self.is_shared = config.index != "sqlite"
         """Whether the index is across a network, with other servers on it."""
         self.has_file_runs = asyncio.Event()
@@ -79,7 +78,17 @@ class Service:
         """For large replies. Each further thread would be one more that the event loop waits for at the GIL."""
 
     @property
+    def code(self) -> Path:
+        """The predictors' folder."""
+        return Path(self.served.code)
+
+    @property
     def is_draining(self) -> bool:
+        """Whether it refuses new jobs."""
+        return self.is_stopping or self.served.is_finishing
+
+    @property
+    def is_stopping(self) -> bool:
         return self.link.shared_status.order != Order.RUN or self.served.state != "serving"
 
     @property

@@ -8,6 +8,7 @@ import tempfile
 import threading
 from collections import deque
 from collections.abc import Callable
+from pathlib import Path
 
 from msgspec.structs import replace
 
@@ -24,13 +25,20 @@ _LINES_KEPT = 40
 
 
 class SupervisorProcess:
-    """The state is temporary and private, so the folder can be served meanwhile."""
+    """The state is private, and temporary unless its place is given, so the folder can be served meanwhile."""
 
-    def __init__(self, folder: Folder, served: Config, log: Callable[[str], object], task: Task = "tune") -> None:
+    def __init__(
+        self,
+        folder: Folder,
+        served: Config,
+        log: Callable[[str], object],
+        task: Task = "tune",
+        state: Path | None = None,
+    ) -> None:
         self.folder = folder
         self.config = replace(
             served,
-            state=tempfile.mkdtemp(prefix="pipeline-"),
+            state=str(state) if state else tempfile.mkdtemp(prefix="pipeline-"),
             index="sqlite",
             durability="process",
             worker_socket=None,
@@ -56,7 +64,7 @@ class SupervisorProcess:
         os.close(write_end)
         self._log_thread = threading.Thread(target=self._forward_log, args=[log], name="pipeline-log", daemon=True)
         self._log_thread.start()
-        self._spec = Spec(self.folder, self.config, served.state, task, os.getpid(), write_end)
+        self._spec = Spec(self.folder, self.config, served.state, task, os.getpid(), write_end, state is not None)
 
     def load(self) -> None:
         """Returns when every stage is ready."""
@@ -82,7 +90,8 @@ class SupervisorProcess:
         if threading.current_thread() is not self._log_thread:  # The collector can call this on any thread.
             self._log_thread.join(_DRAIN)
         self._status_pipe.close()
-        shutil.rmtree(self.config.state, ignore_errors=True)
+        if not self._spec.keeps_state:
+            shutil.rmtree(self.config.state, ignore_errors=True)
 
     def _exit_reason(self, start: str) -> str:
         if not self._reason:

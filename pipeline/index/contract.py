@@ -5,7 +5,7 @@ The index owns the clock, which stands still while no server runs.
 """
 
 import sys
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Protocol
 
@@ -13,6 +13,7 @@ from pipeline.core.backlog import Chooser
 from pipeline.core.counters import JobTimes, Snapshot
 from pipeline.core.errors import PipelineError
 from pipeline.core.file_references import File
+from pipeline.core.job_records import JobDetails, LoggedJobs
 from pipeline.core.jobs import Admission, DatedNotice, Events, Job, NewJob, Page, QueueFull, ResultRange, Sample, Status
 from pipeline.core.records import Batch, Chunk, Example, Idle, Report, Worker
 from pipeline.core.schemas import StageSchemas
@@ -219,6 +220,11 @@ class Jobs(FileRuns, Protocol):
     def results(self, id: str, start: int, most: int) -> ResultRange | None:
         """The cost does not depend on the size of the job."""
 
+    def details(self, id: str, most_failed: int) -> JobDetails | None: ...
+
+    def has_work_from_before(self, time: float) -> bool:
+        """Whether a job that was accepted by that Unix time is open, or owes a webhook that has not been tried."""
+
     def ended(self, ids: Collection[str]) -> list[str]:
         """Those of the ids whose jobs have ended or are gone."""
 
@@ -236,8 +242,8 @@ class Jobs(FileRuns, Protocol):
     def lease_webhook(self, webhook: Webhook, seconds: float, *, renews: bool = False) -> bool:
         """Keeps this try from being due to any other server for that long. False if another has it, or has made it."""
 
-    def settle_webhook(self, id: str, again_in: float | None) -> None:
-        """Counts a try, and with no `again_in` forgets the webhook."""
+    def settle_webhook(self, id: str, again_in: float | None, failure: str | None = None) -> None:
+        """Counts a try, and with no `again_in` forgets the webhook. Its job keeps how that went."""
 
     def page(self, status: Status | None, start: int | None, limit: int, team: int | None = None) -> Page:
         """Newest first. The pages together hold every job that was accepted before the first was read."""
@@ -259,8 +265,8 @@ class Jobs(FileRuns, Protocol):
     def keep(self, ids: Collection[str]) -> None:
         """Makes brief jobs ordinary ones, because their callers will poll after all."""
 
-    def take_spans(self, most: int) -> list[Traced]:
-        """Removes the oldest of what traced jobs have done. No two servers get the same."""
+    def take_reports(self, most: int) -> list[Traced | LoggedJobs]:
+        """Removes the oldest of what traced jobs have done, and of the job log. No two servers get the same."""
 
     def updates_descriptor(self) -> int:
         """A descriptor that is readable when `updated_jobs` has something.
@@ -328,6 +334,20 @@ class Maintenance(Registry, Protocol):
         If no other is running, it frees what any worker held, and the clock goes on from where it stopped.
         Returns the number of unfinished inputs. Raises SetupError if they were accepted for other stages.
         """
+
+    def hold_inputs(self) -> int:
+        """Lets no worker claim at the first stage, until `release_inputs` or this supervisor's end.
+
+        Returns how many records are still on their way through the stages.
+        """
+
+    def release_inputs(self, changed: Mapping[str, str]) -> list[str]:
+        """`changed` gives stages their new versions. The others that their workers have are barred from claiming.
+
+        Returns the stages that have such workers. A start with no other supervisor running lifts every bar.
+        """
+
+    def allow_versions(self, versions: Mapping[str, str]) -> None: ...
 
     def advance(self) -> bool:
         """Does a step of the work that large jobs have left: adding, stopping, reopening or deleting many records.

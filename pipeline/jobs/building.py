@@ -58,7 +58,9 @@ def build_job(
     if priority is None:
         priority = _WAITING_PRIORITY if waits else 0
     timeout = submission.queue_timeout or config.queue_timeout
-    return NewJob(inputs, priority, timeout, waits and key is None, key, fingerprint, options, team)
+    return NewJob(
+        inputs, priority, timeout, waits and key is None, key, fingerprint, options, team, submission.metadata
+    )
 
 
 def allowed_url(text: str, config: Config) -> str:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 
 from pipeline.core.config import Limits
-from pipeline.core.jobs import KeyReused, Refusal, UnknownFunction
+from pipeline.core.jobs import BRIEF_SECONDS, KeyReused, Refusal, UnknownFunction
 from pipeline.index.contract import QueueLimit
 
 _LONGEST_RETRY_AFTER = 60
@@ -32,7 +32,11 @@ def unavailable(detail: str) -> Problem:
 
 
 def no_such_job() -> Problem:
-    return Problem(404, "There is no such job. One that has ended is forgotten after keep_results.")
+    return Problem(
+        404,
+        "There is no such job. One that has ended is forgotten after keep_results, or after "
+        f"{BRIEF_SECONDS:g} s if /predict has returned its outputs; set job_log to keep and log the slow ones.",
+    )
 
 
 def not_admitted(refusal: Refusal, limits: Limits) -> Problem:

@@ -11,7 +11,7 @@ from msgspec import Meta, Struct
 from pipeline.core.encoded_values import Pieces, Spooled, Stored, decode_portable
 from pipeline.core.file_references import LINK, key_in
 from pipeline.core.jobs import Event, Job, Result, Status
-from pipeline.core.stage_timings import Visit, largest_of_two, visits
+from pipeline.core.stage_timings import Visit, largest_of_two, version_of, visits
 from pipeline.core.states import Failure
 from pipeline.core.text import timestamp
 from pipeline.jobs.refusals import Problem
@@ -59,6 +59,10 @@ class JobReply(Struct, gc=False, omit_defaults=True):
         list[list[int | str]] | None,
         Meta(description="In msgpack: the path through `outputs` to each integer that is written as text."),
     ] = None
+    metadata: Annotated[dict[str, Any] | None, Meta(description="As it was sent.")] = None
+    versions: Annotated[
+        list[str] | None, Meta(description="If a stage had several: for each input, those that ran it, joined by `+`.")
+    ] = None
 
 
 class JobPage(Struct):
@@ -71,7 +75,10 @@ class JobPage(Struct):
 def summary(job: Job) -> JobReply:
     finished_at = timestamp(job.finished_at) if job.finished_at is not None else None
     progress, created_at = Progress(job.done, job.total), timestamp(job.created_at)
-    return JobReply(job.id, job.status, None, [], progress, created_at, finished_at, [], job.queue_position, job.names)
+    reply = JobReply(job.id, job.status, None, [], progress, created_at, finished_at, [], job.queue_position, job.names)
+    if job.metadata is not None:
+        reply.metadata = msgspec.json.decode(job.metadata)
+    return reply
 
 
 def in_full(job: Job, prefix: str, *, tracebacks: bool = False) -> JobReply:
@@ -89,6 +96,8 @@ def in_full(job: Job, prefix: str, *, tracebacks: bool = False) -> JobReply:
         else:
             outputs.append(value_of(outcome, job.id, prefix))
     reply.stages = visits([result.timings for result in job.results], job.stages)
+    if len(outputs) > 1 and _is_mixed(reply.stages):
+        reply.versions = [version_of(result.timings) for result in job.results]
     return reply
 
 
@@ -100,17 +109,20 @@ class PiecewiseReply:
         self._job, self._prefix, self._media_type, self._tracebacks = job, prefix, media_type, tracebacks
         self._errors_sent = 0
         self._timings = b""
+        self._versions: list[str] = []
         self._paths: list[Any] = []
         self._reply = reply = summary(job)
         reply.outputs = reply.errors = GAP
         # A map begins with its length, so the field must be there before it is known whether it will be needed.
         reply.large_integers = None if media_type is JSON_TYPE else self._paths
+        reply.versions = None if media_type is JSON_TYPE else self._versions
         self._before, self._between, _ = around_gaps(reply, media_type)
 
     def outputs(self, start: int, results: Sequence[Result]) -> bytes:
         items, media_type = [], self._media_type
         for index, result in enumerate(results, start):
             self._timings = largest_of_two(self._timings, result.timings)
+            self._versions.append(version_of(result.timings))
             self.failures += isinstance(outcome := result.outcome, Failure)
             value = None if isinstance(outcome, Failure) else value_of(outcome, self._job.id, self._prefix)
             paths: list[tuple[Any, ...]] = []
@@ -134,6 +146,10 @@ class PiecewiseReply:
 
     def after_errors(self) -> bytes:
         self._reply.stages = visits([self._timings], self._job.stages)
+        if _is_mixed(self._reply.stages):
+            self._reply.versions = self._versions
+        else:
+            self._versions.clear()
         return brackets(self.failures, self._media_type)[1] + around_gaps(self._reply, self._media_type)[-1]
 
 
@@ -194,6 +210,10 @@ def encode(reply: object, media_type: bytes, paths: list[tuple[Any, ...]] | None
         if isinstance(reply, JobReply):
             plain["large_integers"] = [path[1:] for path in paths]
         return msgspec.msgpack.encode(plain)
+
+
+def _is_mixed(stages: Sequence[Visit]) -> bool:
+    return any(len(visit.versions) > 1 for visit in stages)
 
 
 def _error(index: int, stage: str, failure: Failure, with_traceback: bool) -> InputError:

@@ -14,6 +14,7 @@ from pipeline.jobs.body.uploads import Upload
 MAX_FUNCTION = 100
 MAX_URL = 2000
 MAX_PARAMS = 65_536
+MAX_METADATA = 4096
 MAX_PRIORITY = 1000
 MAX_QUEUE_TIMEOUT = 365 * 24 * 3600
 
@@ -52,6 +53,12 @@ class JobRequest(Struct, forbid_unknown_fields=True):
         QueueTimeout | None,
         Meta(description="Seconds from submission after which an input that still waits is timed out; at most a year."),
     ] = None
+    metadata: Annotated[
+        dict[str, Any] | None,
+        Meta(
+            description=f"It comes back with the job, and reaches no predictor; at most {MAX_METADATA} bytes in JSON."
+        ),
+    ] = None
 
 
 class Submission(Struct, frozen=True):
@@ -67,6 +74,8 @@ class Submission(Struct, frozen=True):
     function: str | None = None
     webhook: str | None = None
     webhook_format: str = ""
+    metadata: bytes | None = None
+    """In JSON."""
 
     def drafts(self) -> list[str]:
         """The keys of its uploaded files. Discard them once the index has taken the job or refused it."""
@@ -81,6 +90,7 @@ def fingerprint(submission: Submission, files: Files) -> bytes:
     decode = msgspec.msgpack.decode if submission.msgpack else msgspec.json.decode
     params = decode_portable(submission.params) if submission.params else {}
     fields = [submission.priority, submission.queue_timeout, params, submission.function, submission.webhook]
+    fields += [msgspec.json.decode(submission.metadata)] if submission.metadata else []
     digest = hashlib.sha256(_canonical(fields))
     for given in submission.inputs:
         if isinstance(given, Upload):

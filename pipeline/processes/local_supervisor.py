@@ -29,6 +29,7 @@ class Spec(Struct, frozen=True):
     owner: int
     news: int
     """A pipe, for an empty line when the stages are ready, and for the reason if they stop."""
+    keeps_state: bool = False
 
 
 def main() -> None:
@@ -47,7 +48,8 @@ def main() -> None:
         except PipelineError as error:
             print(error, file=news)
         finally:
-            shutil.rmtree(state, ignore_errors=True)
+            if not spec.keeps_state:
+                shutil.rmtree(state, ignore_errors=True)
 
 
 def _copy_profiles(spec: Spec) -> None:

@@ -11,7 +11,7 @@ from pipeline.core.config import Config
 from pipeline.core.errors import SetupError
 from pipeline.core.settings.config_file import written_keys
 from pipeline.core.settings.keys import SERVER_KEYS
-from pipeline.core.settings.listing import find_pipeline, find_pipelines, require_own_storage
+from pipeline.core.settings.listing import find_pipeline, find_pipelines, find_top, require_own_storage
 from pipeline.core.settings.load import load_config
 from pipeline.core.stage_discovery import CONFIG_FILE, Folder
 from pipeline.processes.supervisor_setup import with_workers
@@ -36,6 +36,9 @@ class ServerSettings:
         return Settings(config, pipelines)
 
     def read_again(self, running: Settings, named: str | None) -> Settings:
+        if self._top.link:
+            with contextlib.suppress(SetupError):
+                self._top = find_top(Path(self._top.link))
         top, config, pipelines, hint = self._top, running.config, dict(running.pipelines), ""
         if named is None:
             fresh = self.read()

@@ -13,7 +13,7 @@ from pipeline.core.config import Config
 from pipeline.core.graph import Graph
 from pipeline.core.settings.secrets import Secrets
 from pipeline.core.sockets import OWNER_SOCKET, SERVER_FOLDER, WORKER_SOCKET
-from pipeline.core.stage_discovery import Folder
+from pipeline.core.stage_discovery import LINK_FILE, Folder
 from pipeline.processes.server_settings import ServerSettings
 from pipeline.processes.supervisor_setup import log_of, start_index
 from pipeline.supervisor import listeners, supervisor_lock
@@ -54,6 +54,9 @@ def run_server(
     listeners.allow_many_descriptors()
     with supervisor_lock.lock_for_server(state) as lock, _listeners(config, state, worker_socket) as sockets:
         pool = ProcessPool(Plan(top, config, lock, has_callers=True, watches=watch)) if top.stages else None
+        if top.link:
+            with contextlib.suppress(OSError):
+                (state / LINK_FILE).write_bytes(os.fsencode(top.link))
         url = _url(sockets.callers, config)
         names = (" -> " if top.stages and Graph(config.stages).is_chain else ", ").join(
             config.stages or settings.pipelines

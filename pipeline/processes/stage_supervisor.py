@@ -33,8 +33,8 @@ from pipeline.supervisor.reporting.log import OWN, Log
 from pipeline.supervisor.workers import supervise_workers
 
 _OWN_KEYS = ("state", "drain", "log_format")
-_REMOTE_KEYS = (*_OWN_KEYS, "stages")
-_INDEX_KEYS = (*_REMOTE_KEYS, "index", "durability", "limits", "notice_webhook")
+_REMOTE_KEYS = (*_OWN_KEYS, "stages", "version")
+_INDEX_KEYS = (*_REMOTE_KEYS, "index", "durability", "limits", "notice_webhook", "job_log")
 
 
 class WorkerOptions(Struct, frozen=True):

@@ -28,7 +28,7 @@ from pipeline.supervisor.workers import supervise_workers
 def read_folder(path: Path, pipeline: str | None = None) -> tuple[Folder, Config]:
     """For running its stages with no server, and so with none of a server's secrets."""
     folder = find_pipeline(path, pipeline)
-    keys = ("state", "queue_timeout", "keep_results", "drain", "limits", "stages")
+    keys = ("state", "queue_timeout", "keep_results", "drain", "limits", "stages", "version")
     return folder, load_config(folder, {}, os.environ, keys)
 
 

@@ -11,6 +11,7 @@ from pipeline.index import process_locks
 from pipeline.remote.companion_queue import CompanionQueue
 from pipeline.remote.queue import queue_for
 from pipeline.stage.breakpoints import BREAKPOINT_ADVICE, is_pdb_quitting, refuse_breakpoints
+from pipeline.stage.kept_code import KeptCode
 from pipeline.stage.worker import WorkerLoop
 
 
@@ -35,6 +36,7 @@ def main() -> None:
 
 
 def _work(spec: WorkerSpec, link: Link) -> Loss | None:
+    KeptCode(spec.code, spec.files).install()
     if spec.ranks is not None and spec.ranks.rank:
         from pipeline.stage.ranks.follower import Follower
 

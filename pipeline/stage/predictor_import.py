@@ -5,7 +5,7 @@ import importlib.util
 import inspect
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -14,6 +14,7 @@ from pipeline.core.errors import Interrupted, SetupError
 from pipeline.core.event_loop import run_async
 from pipeline.core.stage_discovery import requirements_of
 from pipeline.stage.annotations import signature_of
+from pipeline.stage.kept_code import KeptCode
 from pipeline.stage.predictor_errors import describe, own_traceback
 
 _NAMED = "predictor_"
@@ -92,9 +93,9 @@ def enter(code: Path, script: str) -> None:
         del sys.modules["pipeline"]
 
 
-def load_example(code: Path) -> tuple[list[Any], dict[str, Any], str]:
+def load_example(code: Path, kept: Collection[str]) -> tuple[list[Any], dict[str, Any], str]:
     """The inputs, the params and the pipeline's name."""
-    if not (code / "example.py").exists():
+    if not ("example.py" in kept if kept else (code / "example.py").exists()):
         return [], {}, ""
     module = _import(code, "example")
     example, params = getattr(module, "example", None), getattr(module, "params", None) or {}
@@ -112,7 +113,8 @@ def load_example(code: Path) -> tuple[list[Any], dict[str, Any], str]:
 def _import(code: Path, name: str) -> ModuleType:
     if name in sys.modules:
         return sys.modules[name]
-    spec = importlib.util.spec_from_file_location(name, code / f"{name}.py")
+    kept = (finder.find_spec(name, None) for finder in sys.meta_path if isinstance(finder, KeptCode))
+    spec = next(kept, None) or importlib.util.spec_from_file_location(name, code / f"{name}.py")
     assert spec is not None and spec.loader is not None
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     try:

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from pipeline.core.child_protocol.events import Ready
 from pipeline.core.child_protocol.link import Link
 from pipeline.core.child_protocol.specs import WorkerSpec
-from pipeline.core.code_digest import digest_of
+from pipeline.core.code_versions import digest_of
 from pipeline.core.encoded_values import MSGPACK, Encoded, decode_portable
 from pipeline.core.errors import SetupError
 from pipeline.core.file_references import LINK
@@ -128,7 +128,7 @@ class Startup:
     def _store_own_example(self) -> str | None:
         """Returns the path of its first input, if that is a file."""
         worker_files = self._worker_files
-        inputs, params, name = load_example(Path(self._spec.code))
+        inputs, params, name = load_example(Path(self._spec.code), self._spec.files)
         if missing := [value for value in inputs if isinstance(value, Path) and not value.exists()]:
             raise SetupError(f"example.py names the file {missing[0].absolute()}, which does not exist.")
         try:

@@ -35,7 +35,15 @@ class WorkerLoop:
         self._link = link
         self._status = link.shared_status
         self._files = queue.files
-        me = Worker(spec.name, spec.stage, os.getpid(), socket.gethostname(), spec.hardware, supervisor=spec.supervisor)
+        me = Worker(
+            spec.name,
+            spec.stage,
+            os.getpid(),
+            socket.gethostname(),
+            spec.hardware,
+            supervisor=spec.supervisor,
+            version=spec.version,
+        )
         self._lease = lease = Lease(queue, me, link.shared_status)
         lease.keep_trying(lambda: None)
         predictor_api.listeners.append(lambda text: link.send(Notice(encodable(text)[:_LONGEST_NOTICE])))

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from sqlitedict import SqliteDict
 
-from pipeline.core.code_digest import digest_of, read_sources
+from pipeline.core.code_versions import Code, digest_of, read_code
 from pipeline.core.stage_discovery import Folder
 
 _TRIES = 50
@@ -21,9 +21,9 @@ _ERRORS = (sqlite3.Error, OSError, RuntimeError, ValueError)
 
 
 class Profiles:
-    def __init__(self, state: Path, folder: Folder, hardware: str) -> None:
+    def __init__(self, state: Path, folder: Folder, hardware: str, code: Code | None = None) -> None:
         self._path = state / "profiles.db"
-        digest = digest_of(read_sources(Path(folder.code)))
+        digest = digest_of((code or read_code(Path(folder.code))).sources)
         self._digest = hashlib.sha256(f"{hardware}{digest}".encode()).hexdigest()[:24]
         logging.getLogger("sqlitedict").setLevel(logging.CRITICAL)
 

@@ -36,7 +36,7 @@ class Workers(SlotWatcher):
         self._notices = Notices(log, lambda notice: self.maintenance.submit(lambda index: index.announce(notice, url)))
         self.maintenance: MaintenanceThread = MaintenanceThread(tasks, partial(self.notify, OWN))
         self.drain = Drain(plan.config.drain, callers_answered=not plan.has_callers)
-        self.reloader = Reloader(pool, self.stop_child, self._report_reload, partial(log.write, OWN))
+        self.reloader = Reloader(pool, self.maintenance, self.stop_child, self._report_reload, partial(log.write, OWN))
         self.on_reload: Callable[[Request, Replier], None] = self.reloader.request
         self.scaler = Scaler(pool, self.maintenance, supervisor.selector, self.stop_child, log)
         self._stack = contextlib.ExitStack()
@@ -51,6 +51,9 @@ class Workers(SlotWatcher):
 
     def start(self) -> None:
         self.maintenance.start()
+        if (history := self.pool.history).is_rolled_back:
+            news = "serving the code of the last rollback, since the files have not changed"
+            self.notify(OWN, f"{news}; to serve those, run `pipeline reload`, or remove {history.path}")
         listener = self._stack.enter_context(listeners.listen_locally(self._plan.lock.folder / RELOAD_SOCKET))
         self._stack.callback(ReloadSocket(listener, self._supervisor.selector, self.on_reload).close)
         self._announce_if_ready()
@@ -65,6 +68,7 @@ class Workers(SlotWatcher):
         self._watch(now, self.maintenance.writable_since(now))
         if self.drain.has_begun:
             wait = QUICK_TICK
+            self.reloader.lift_barrier()
             if self.drain.serves_callers(now):  # They may be waiting for a stage that is unloaded.
                 self.scaler.turn(now, only_wakes=True)
                 self._fill([slot for slot in pool.vacancies if slot.resumes and not slot.deaths], now)
@@ -73,6 +77,7 @@ class Workers(SlotWatcher):
         else:
             self.reloader.turn(now)
             wait = min(self.scaler.turn(now, only_wakes=False), self._fill(pool.vacancies, now))
+            wait = min(wait, QUICK_TICK) if self.reloader.is_waiting_for_inputs else wait
             pool.share_cores(now)
         pool.show_readiness(is_draining=self.drain.has_begun)
         # Once it is leaving, a server that is gone or has changed is no failure, and no reason to start again.
@@ -107,7 +112,7 @@ class Workers(SlotWatcher):
 
     def _start(self, slot: Slot) -> Child:
         child = self.pool.fill(slot)
-        self.log.write(slot.label, f"loading (pid {child.group.pid})")
+        self.log.write(slot.label, f"loading (pid {child.group.pid}), version {self.pool.version_in(slot)}")
         return child
 
     def _on_event(self, slot: Slot, child: Child, event: Event) -> None:
@@ -134,6 +139,7 @@ class Workers(SlotWatcher):
 
     def _announce_if_ready(self) -> None:
         if self._on_ready and not self.drain.has_begun and all(slot.first_ready for slot in self.pool.slots):
+            self.pool.history.save()
             self._on_ready()
             self._on_ready = None
             if not self._plan.stays:

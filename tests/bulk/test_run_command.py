@@ -73,7 +73,9 @@ class Place:
 
     @property
     def lines(self):
-        return [json.loads(line) for line in self.output.read_bytes().splitlines()]
+        """Without their versions, which test_nightly_runs.py looks at."""
+        lines = map(json.loads, self.output.read_bytes().splitlines())
+        return [{name: value for name, value in line.items() if name != "version"} for line in lines]
 
     @property
     def seen(self):
@@ -290,7 +292,7 @@ def test_a_column_of_paths_sends_the_files(place):
     place.refuses("Row 4 is not the one", *flags)
 
 
-@pytest.mark.parametrize("name", ["out.csv", "out.XLSX", "out.jsonl.gz"])
+@pytest.mark.parametrize("name", ["out.csv", "out.XLSX", "out.gz"])
 def test_an_output_is_not_written_under_another_formats_name(place, name):
     place.write(["a"])
     place.output = place.folder / name

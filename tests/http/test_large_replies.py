@@ -56,7 +56,7 @@ def test_every_way_of_reading_gives_the_same_job(server):
 
     job["outputs"][601]["n"] = str(2**70)
     packed = msgspec.msgpack.decode(server.http.get(f"/jobs/{id}", headers=MSGPACK).content)
-    assert packed == job | {"large_integers": [[601, "n"]]}
+    assert packed == job | {"large_integers": [[601, "n"]], "versions": []}
 
 
 @pytest.mark.parametrize("compressed", [False, True])

@@ -74,7 +74,10 @@ def test_the_shape_of_a_failed_job(server):
     assert times == sorted(times) and all(re.fullmatch(r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d\.\d{3}Z", at) for at in times)
     stages = job.pop("stages")
     assert [stage["name"] for stage in stages] == ["predictor_1", "predictor_2"]
-    assert all(stage.keys() - {"load_seconds"} == {"name", "waited", "ran", "batch_size", "cold"} for stage in stages)
+    assert all(
+        stage.keys() - {"load_seconds"} == {"name", "waited", "ran", "batch_size", "cold", "versions"}
+        for stage in stages
+    )
     assert job == {
         "status": "failed",
         "outputs": ["a", None],

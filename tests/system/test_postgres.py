@@ -6,6 +6,7 @@ import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import psycopg
 import pytest
 
 from benchmarks.postgres import PASSWORD
@@ -186,3 +187,24 @@ def test_the_work_and_the_webhooks_of_a_server_that_dies_go_to_the_other(serve, 
     assert b.result(id)["outputs"] == ["HOLD"]
     assert [again for again, _ in receiver.await_calls(2)] == [message, message]
     assert len(b.stages()[0]["workers"]) == 1
+
+
+def test_a_batch_whose_large_input_cannot_be_fetched_after_its_claim_is_given_back(pair, database):
+    """The connection that is reading the value is cut, and the claim's own is not."""
+    a, _ = pair
+
+    def joinings():
+        return sum(server.log.count("joining again") for server in pair)
+
+    before = joinings()
+    reading = "SELECT pg_terminate_backend(pid) FROM pg_locks WHERE relation = 'file_pieces'::regclass AND NOT granted"
+    with psycopg.connect(database.url) as other:
+        with contextlib.ExitStack() as busy:
+            for gate in ("hold-a", "hold-b"):
+                a.submit([gate])
+                a.wait_until_held(gate)
+                busy.callback(a.release, gate)
+            id = a.submit(["x" * 20_000])
+            other.execute("LOCK file_pieces")
+        until(lambda: not postgres.query(database.url, reading) and joinings() > before, "a worker to give it back")
+    assert a.result(id)["outputs"] == ["X" * 20_000]

@@ -18,6 +18,7 @@ from pipeline.core.settings.listing import find_pipeline, find_top
 from pipeline.core.settings.load import load_config
 from pipeline.core.stage_discovery import Folder
 from pipeline.core.text import encodable
+from pipeline.index.unfinished import why_start_is_refused
 from pipeline.jobs.refusals import quoted
 from pipeline.jobs.replies import JobReply
 from pipeline.jobs.submission import Submission
@@ -102,6 +103,9 @@ def _check(folder: Folder, config: Config) -> None:
             raise PipelineError(f"{name} fails on the example: {ready.problem}")
         name += "" if graph.is_chain else f" (after {', '.join(graph.after(at))})"
         click.echo(f"{name}: ok, returned {ready.preview}" if ready.warmed_up else f"{name}: loaded, but not called")
+    if reason := why_start_is_refused(config):
+        advice = "Let them end first, with `pipeline stop --finish`."
+        click.echo(f"Warning: `pipeline serve` would refuse to start. {reason} {advice}", err=True)
     called = [bool(ready and ready.warmed_up) for _, ready in results]
     if any(called) and not all(called):
         click.echo("The example did not reach every stage. To have the others called, give it inputs that do.")

@@ -1,5 +1,6 @@
 """`pipeline jobs` lists, shows, retries and cancels a server's jobs."""
 
+import contextlib
 import json
 import re
 import time
@@ -15,6 +16,7 @@ from pipeline.cli.server_api import EXIT_UNSUCCESSFUL, NotFound, ServerApi, path
 from pipeline.cli.terminal import duration, moment, print_indented, print_json, print_line, print_table
 from pipeline.core.jobs import Status
 from pipeline.core.settings import value_parsers
+from pipeline.http.dashboard.job_details import Details
 from pipeline.http.request.parameters import LONGEST_WAIT
 from pipeline.http.routes.jobs import LARGEST_PAGE
 from pipeline.jobs.replies import InputError, JobPage, JobReply
@@ -112,24 +114,48 @@ def _report(server: ServerApi, reply: httpx.Response, wait: float | None, as_jso
     if as_json:
         print_json(reply.json())
     else:
-        _show(job)
+        _show(job, _details(server, job.id))
     if wait is not None and job.status != "succeeded":
         raise click.exceptions.Exit(EXIT_UNSUCCESSFUL)
 
 
-def _show(job: JobReply) -> None:
+def _details(server: ServerApi, id: str) -> Details | None:
+    """A server of the first release has none."""
+    with contextlib.suppress(NotFound):
+        return server.read(server.request("GET", f"/jobs/{path_segment(id, 'job')}/_details"), Details)
+    return None
+
+
+def _show(job: JobReply, details: Details | None) -> None:
     ahead = "" if job.queue_position is None else f", with {job.queue_position} inputs ahead"
     took = f", took {_took(job)}" if job.finished_at else ""
     print_line(f"Job {job.id}: {job.status}{ahead}")
     print_line(f"Created {moment(job.created_at)}{took}; {_progress(job)} inputs have ended.")
+    facts = {"Params": details and details.params, "Metadata": job.metadata}
+    for title, value in facts.items():
+        if value:
+            print_line(f"{title}: {json.dumps(value, ensure_ascii=False)}")
+    if details and details.function:
+        print_line(f"Function: predictor_{details.function}")
+    if details and details.webhook:
+        print_line(f"Webhook: {details.webhook}")
     if job.stages:
         print_line()
+        runs = details.runs if details else []
         rows = (
-            (visit.name, duration(visit.waited), duration(visit.ran), visit.batch_size, "yes" if visit.cold else "no")
+            (
+                *(visit.name, duration(visit.waited), duration(visit.ran), visit.batch_size),
+                "yes" if visit.cold else "no",
+                ", ".join(visit.versions) or None,
+                ", ".join(run.worker for run in runs if run.stage == visit.name) or None,
+            )
             for visit in job.stages
         )
-        print_table(("STAGE", "WAITED", "RAN", "BATCH", "COLD"), rows)
+        print_table(("STAGE", "WAITED", "RAN", "BATCH", "COLD", "VERSION", "WORKER"), rows)
     _show_outputs(job)
+    if details and details.previews:
+        print_line()
+        print_table(("FAILED", "INPUT"), ((_label(job, at), preview) for at, preview in details.previews.items()))
     _show_errors(job)
 
 

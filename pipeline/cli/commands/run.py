@@ -3,18 +3,17 @@
 import contextlib
 import json
 import signal
-from functools import partial
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
 import click
 
+from pipeline.bulk.destination import Destination
 from pipeline.bulk.input_source import FORMATS, InputSource
-from pipeline.bulk.open_client import open_client
 from pipeline.bulk.output_file import OutputFile
 from pipeline.bulk.rows import ReadOptions
-from pipeline.bulk.runner import BulkRun
+from pipeline.bulk.runner import RunOptions, run_file
 from pipeline.cli.arguments import PATH, parsed_by, pipeline_option
 from pipeline.cli.progress_bars import ProgressBars, print_line, summary
 from pipeline.cli.server_api import EXIT_UNSUCCESSFUL
@@ -24,6 +23,7 @@ from pipeline.core.settings.address_parsers import KEY_VARIABLE
 from pipeline.core.settings.listing import find_pipeline
 from pipeline.core.settings.value_parsers import size
 
+EXIT_TOO_MANY_FAILURES = 6
 EXIT_INTERRUPTED = 130
 
 _A_WEEK = 7 * 24 * 3600.0
@@ -50,13 +50,23 @@ def _params(context: click.Context, parameter: click.Parameter, given: str | Non
 @click.argument("folder", metavar="[FOLDER]", required=False, type=PATH)
 @pipeline_option
 @click.option("--input", "-i", "source", required=True, type=PATH, help="A file of rows, or a folder of files.")
-@click.option("--output", "-o", "target", required=True, type=PATH, help="The JSON Lines file to write or go on with.")
+@click.option(
+    "--output",
+    "-o",
+    "target",
+    required=True,
+    type=PATH,
+    help="A .jsonl, .jsonl.gz or .parquet file to write or go on with.",
+)
 @click.option("--column", "columns", metavar="NAME", multiple=True, help="Send this column, not the whole row.")
 @click.option("--keep", metavar="NAME", multiple=True, help="Copy this column to the output, such as an id.")
 @click.option("--url", metavar="URL", help="Use this server in place of FOLDER.")
 @click.option("--key", "api_key", help=f"An API key for --url. {KEY_VARIABLE} keeps it out of `ps`.")
 @click.option("--retry-for", metavar="SECONDS", default=600.0, help="How long the server may be away. [600]")
 @click.option("--retry-failed", is_flag=True, help="Run the failed rows again. They may have been mended.")
+@click.option("--limit", metavar="N", type=click.IntRange(1), help="Run only the first N rows.")
+@click.option("--max-failures", metavar="N", type=click.IntRange(1), help="Stop when N rows have failed.")
+@click.option("--reuse", metavar="OLD", type=PATH, help="Take the results of unchanged rows from this earlier output.")
 @click.option("--params", metavar="JSON", callback=_params, help="Options for the predictors.")
 @click.option("--function", metavar="NAME", help="Run predictor_NAME in each stage that has it.")
 @click.option("--format", type=click.Choice(FORMATS, case_sensitive=False), help="The default follows the name.")
@@ -78,6 +88,9 @@ def run(
     api_key: str | None,
     retry_for: float,
     retry_failed: bool,
+    limit: int | None,
+    max_failures: int | None,
+    reuse: Path | None,
     params: dict[str, Any],
     function: str | None,
     header_line: int | None,
@@ -85,10 +98,11 @@ def run(
     quiet: bool,
     **read_options: Any,
 ) -> None:
-    """Run every row of a file through the predictors in FOLDER, and write one line of JSON for each, in order.
+    """Run every row of a file through the predictors in FOLDER, and write one result for each, in order.
 
     However it is stopped, the same command goes on from there. It exits with 0 if every row has an output, 5 if some
-    have an error, 2 if the flags or the files do not allow a run, 3 if no server answers, and otherwise 1.
+    have an error, 2 if the flags or the files do not allow a run, 3 if no server answers, 6 if --max-failures has
+    stopped it, and otherwise 1.
     """
     if folder and url:
         raise click.UsageError("Give FOLDER or --url, not both.")
@@ -101,7 +115,7 @@ def run(
         url = f"{url.rstrip('/')}/pipelines/{quote(pipeline, safe='')}"
     elif pipeline is not None:
         folder = Path(find_pipeline(folder or Path(), pipeline).root)
-    connect = partial(open_client, folder, url, api_key, retry_for, None if quiet else print_line)
+    destination = Destination(folder, url, api_key, retry_for, None if quiet else print_line)
     # Rows wait for as long as other callers' jobs go first.
     options = MapOptions(params=params or None, function=function, queue_timeout=_A_WEEK)
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)
@@ -112,9 +126,10 @@ def run(
         )
         if not quiet:
             print_line(f"Reading {source} as {input.description}.")
-        with output.locked(), contextlib.closing(ProgressBars(quiet=quiet)) as bars:
-            work = BulkRun(input, output, options, bars, retries=retry_failed)
-            work.run(connect)
+        with contextlib.closing(ProgressBars(quiet=quiet)) as bars:
+            progress = run_file(
+                input, output, destination, RunOptions(options, retry_failed, limit, max_failures, reuse), bars
+            )
     except KeyboardInterrupt:
         print_line("Stopped. The same command goes on from here.")
         raise SystemExit(EXIT_INTERRUPTED) from None
@@ -126,6 +141,6 @@ def run(
         ) from None
     finally:
         signal.signal(signal.SIGTERM, before)
-    click.echo(summary(work.progress, output.name))
-    if work.progress.failed:
-        raise SystemExit(EXIT_UNSUCCESSFUL)
+    click.echo(summary(progress, output.name))
+    if progress.failed:
+        raise SystemExit(EXIT_TOO_MANY_FAILURES if progress.was_stopped else EXIT_UNSUCCESSFUL)

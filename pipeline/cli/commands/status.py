@@ -26,6 +26,7 @@ _HEADINGS = (
     "BATCH",
     "BUSY",
     "RESTARTS",
+    "VERSION",
 )
 
 
@@ -88,6 +89,7 @@ def _row(stage: StageReply) -> tuple[object, ...]:
         stage.batch_size,
         f"{stage.utilisation:.0%}",
         sum(stage.restarts.values()),
+        stage.version or ", ".join(sorted({worker.version for worker in stage.workers})),
     )
 
 

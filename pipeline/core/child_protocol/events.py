@@ -45,6 +45,19 @@ class Drained(Struct, frozen=True, tag=True):
     pipeline: str
 
 
+class Finished(Struct, frozen=True, tag=True):
+    """The jobs that the pipeline had accepted have ended."""
+
+    pipeline: str
+
+
+class JobLines(Struct, frozen=True, tag=True):
+    """For the job log: a JSON object on each line."""
+
+    pipeline: str
+    text: str
+
+
 class Dismissed(Struct, frozen=True, tag=True):
     """The operator wants this worker to go."""
 
@@ -53,4 +66,4 @@ class WantsCompanion(Struct, frozen=True, tag=True):
     """The worker needs a process that commits and claims for it."""
 
 
-Event: TypeAlias = Ready | Learnt | Notice | Quitting | Drained | Dismissed | WantsCompanion
+Event: TypeAlias = Ready | Learnt | Notice | Quitting | Drained | Finished | JobLines | Dismissed | WantsCompanion

@@ -55,6 +55,9 @@ class WorkerSpec(Struct, frozen=True):
     relay: RelaySpec | None = None
     companion: int | None = None
     """Without a relay: its end of the socket between the worker and its companion."""
+    version: str = ""
+    files: dict[str, bytes] = {}
+    """The code that it is to load, in place of what is on disk."""
 
     @property
     def stage_name(self) -> str:
@@ -83,6 +86,10 @@ class ServedPipeline(Struct, frozen=True):
     """The workers that each stage should have, unless that is its `workers`."""
     is_resting: bool = False
     """It has no worker and no unfinished job."""
+    is_finishing: bool = False
+    """It takes no new jobs, and the server stops when the accepted ones have ended."""
+    versions: dict[str, str] = {}
+    """Of the server's own code for each stage."""
 
     def workers_wanted(self, stage: str) -> int:
         return self.wanted.get(stage, self.config.stages[stage].workers)

@@ -116,6 +116,8 @@ def schema(folder: Folder) -> Section:
         "stages": dict.fromkeys(("default", *folder.stages), stage),
         "task": Key(partial(value_parsers.one_of, words=get_args(ModelTask)), optional=True, has_variable=False),
         "name": Key(value_parsers.model_name, optional=True, has_variable=False),
+        "version": Key(value_parsers.label, optional=True, has_variable=False),
+        "job_log": Key(partial(value_parsers.duration, zero=True), optional=True, has_variable=False),
         "pipelines": Named(Key(value_parsers.path)),
         "teams": Named(
             {

@@ -11,7 +11,7 @@ from pipeline.core.errors import SetupError
 from pipeline.core.settings.config_file import read_file, written_keys
 from pipeline.core.settings.keys import Setting, schema
 from pipeline.core.settings.storage import INDEX_FILE
-from pipeline.core.stage_discovery import CODE_FOLDER, CONFIG_FILE, Folder, find_folder, has_predictors
+from pipeline.core.stage_discovery import CODE_FOLDER, CONFIG_FILE, Folder, find_folder, has_predictors, link_in
 
 
 def find_top(path: Path) -> Folder:
@@ -24,7 +24,7 @@ def find_top(path: Path) -> Folder:
             f"{where}: pipelines is set in a folder that has predictors of its own. "
             "Move those and their settings to a folder of their own, and list it."
         )
-    return Folder(str(root), str(root), ())
+    return Folder(str(root), str(root), (), link=link_in(path))
 
 
 def find_pipeline(path: Path, name: str | None) -> Folder:
@@ -95,6 +95,8 @@ def _folder(top: Folder, name: str, entry: Setting) -> Folder:
     try:
         if os.path.realpath(path) in (top.root, os.path.join(top.root, CODE_FOLDER)):
             raise SetupError("It is the folder that lists the pipelines; give the pipeline a folder of its own.")
+        if top.link and path.is_relative_to(top.root):
+            path = top.link / path.relative_to(top.root) if os.path.realpath(top.link) == top.root else path
         return replace(find_folder(path), top=top.root, name=name)
     except SetupError as error:
         raise SetupError(f"{entry.where}: pipelines.{name} cannot be served. {error}") from None

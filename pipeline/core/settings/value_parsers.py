@@ -95,6 +95,12 @@ def model_name(text: str) -> str:
     return text
 
 
+def label(text: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9._-]{1,64}", text := text.strip()):
+        raise BadValueError("a label of at most 64 ASCII letters, digits and ._-, such as 2.1")
+    return text
+
+
 def size(text: str) -> int:
     match = re.fullmatch(rf"\+?({_NUMBER}) ?(?:([kmgt])(i?)b?|b|bytes?)?", _folded(text))
     if match:

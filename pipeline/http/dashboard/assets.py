@@ -21,7 +21,7 @@ NAMES = (
     *("main.js", "api.js", "api-key.js", "dom.js", "format.js", "theme.js", "plot.js", "overview.js", "stages.js"),
     *("lists.js", "send-form.js", "job-panel.js", "stage-timings.js", "chunks.js", "outputs.js", "files.js"),
     *("repeats.js", "base.css", "layout.css", "icon.svg"),
-    *("graph.js", "graph-layout.js"),
+    *("graph.js", "graph-layout.js", "job-details.js"),
     *("schema.js", "fields.js", "docs.js", "docs.css", "pipelines.js"),
 )
 

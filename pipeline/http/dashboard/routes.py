@@ -15,13 +15,13 @@ from pipeline.core.graph import Graph
 from pipeline.core.jobs import ENDINGS
 from pipeline.core.stage_discovery import name_of
 from pipeline.http.auth import caller_of
-from pipeline.http.dashboard import assets, views
+from pipeline.http.dashboard import assets, job_details, views
 from pipeline.http.dashboard.plot_points import EVERY_SECONDS, PlotHistory
 from pipeline.http.delivery.job_response import json_response
 from pipeline.http.request import parameters
 from pipeline.http.routes.status import storage_failure
 from pipeline.http.service import Service
-from pipeline.jobs.refusals import Problem
+from pipeline.jobs.refusals import Problem, no_such_job
 
 PUBLIC_PATHS = (*assets.PAGES, *(f"{assets.FOLDER}/{name}" for name in assets.NAMES))
 """Those that need no key."""
@@ -43,6 +43,7 @@ class DashboardRoutes:
             *assets.routes(assets.PAGES, is_listed=bool(service.config.listed_as)),
             Route(f"{assets.FOLDER}/overview", self.overview),
             Route(f"{assets.FOLDER}/jobs", self.jobs),
+            Route("/jobs/{id}/_details", self.details),
             Route(f"{assets.FOLDER}/failures", self.failures),
             Route(f"{assets.FOLDER}/form", self.form),
         ]
@@ -77,6 +78,12 @@ class DashboardRoutes:
         visible = await self._service.visible(caller_of(request), ids)
         found = await self._service.slow_reads.do(lambda jobs: jobs.read(visible, 0))
         return _json([views.job(job, self._graph) for job in found])
+
+    async def details(self, request: Request) -> Response:
+        found = await self._service.slow_reads.do(lambda jobs: job_details.details_of(jobs, request.path_params["id"]))
+        if found is None:
+            raise no_such_job()
+        return _json(found)
 
     async def failures(self, request: Request) -> Response:
         failures = self._failures.setdefault(team := caller_of(request).confined_to, views.Failures(team))

@@ -104,7 +104,7 @@ class WebhookSender:
             failure, is_final = await self._post(webhook)
             again_in = None if is_final or webhook.tries >= len(RETRY_SECONDS) else RETRY_SECONDS[webhook.tries]
             self._report(webhook, failure, is_last=again_in is None)
-            await self._settle(webhook, again_in)
+            await self._settle(webhook, again_in, failure)
         except (Unavailable, DiskFull):
             await asyncio.sleep(1)
         except Exception as error:
@@ -138,10 +138,10 @@ class WebhookSender:
             with contextlib.suppress(Unavailable, DiskFull):
                 await self._service.writes.do(lambda jobs: jobs.lease_webhook(webhook, _LEASE, renews=True))
 
-    async def _settle(self, webhook: Webhook, again_in: float | None) -> None:
+    async def _settle(self, webhook: Webhook, again_in: float | None, failure: str | None) -> None:
         while True:
             with contextlib.suppress(Unavailable, DiskFull):
-                return await self._service.writes.do(lambda jobs: jobs.settle_webhook(webhook.id, again_in))
+                return await self._service.writes.do(lambda jobs: jobs.settle_webhook(webhook.id, again_in, failure))
             await asyncio.sleep(1)
 
     async def _post(self, webhook: Webhook) -> tuple[str | None, bool]:

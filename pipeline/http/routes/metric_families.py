@@ -1,12 +1,13 @@
 """Turns a snapshot of one pipeline into Prometheus's metrics."""
 
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import accumulate
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 
 from pipeline.core.child_protocol.specs import ServedPipeline
-from pipeline.core.counters import SECONDS, SIZES, Counters, Histogram, Snapshot, TeamCounters
+from pipeline.core.counters import SECONDS, SIZES, WEBHOOK_OUTCOMES, Counters, Histogram, Snapshot, TeamCounters
 from pipeline.core.jobs import ENDINGS
 from pipeline.core.teams import NO_TEAM, Team, plain_keys
 
@@ -18,7 +19,10 @@ def families_of(snapshot: Snapshot, served: ServedPipeline, only_team: int | Non
         jobs.add_metric([status], counters.jobs[state])
     seconds = HistogramMetricFamily("pipeline_job_seconds", "Time from a job's submission to its end.")
     _add_histogram(seconds, [], SECONDS, counters.job_seconds)
-    families = [jobs, seconds, *_counters(snapshot), *_gauges(snapshot, served), *_histograms(snapshot)]
+    webhooks = CounterMetricFamily("pipeline_webhook_tries", "Tries to deliver a webhook.", labels=["outcome"])
+    for outcome, count in zip(WEBHOOK_OUTCOMES, counters.webhooks, strict=True):
+        webhooks.add_metric([outcome], count)
+    families = [jobs, seconds, webhooks, *_counters(snapshot), *_gauges(snapshot, served), *_histograms(snapshot)]
     if teams := served.config.teams.values():
         shown = [team for team in (plain_keys(), *teams) if team.may_call(name) and only_team in (None, team.number)]
         families += _usage(snapshot, shown)
@@ -59,7 +63,11 @@ def _gauges(snapshot: Snapshot, served: ServedPipeline) -> list[Metric]:
     oldest = GaugeMetricFamily("pipeline_queue_oldest_seconds", "Wait of the oldest record.", labels=["stage"])
     workers = GaugeMetricFamily("pipeline_workers", "Workers, by what they are doing.", labels=["stage", "state"])
     wanted = GaugeMetricFamily("pipeline_workers_wanted", "Workers that the stage should have.", labels=["stage"])
+    versions = GaugeMetricFamily("pipeline_version_workers", "Loaded workers, by version.", labels=["stage", "version"])
     for stage in snapshot.stages:
+        loaded = Counter(worker.version for worker in stage.workers if worker.state == "ready")
+        for version in sorted(loaded or filter(None, [served.versions.get(stage.counters.name)])):
+            versions.add_metric([stage.counters.name, version], loaded[version])
         wanted.add_metric([stage.counters.name], served.workers_wanted(stage.counters.name))
         depth.add_metric([stage.counters.name], stage.waiting)
         delayed.add_metric([stage.counters.name], stage.delayed)
@@ -67,7 +75,7 @@ def _gauges(snapshot: Snapshot, served: ServedPipeline) -> list[Metric]:
         states = list(map(stage.state_of, stage.workers))
         for state in ("loading", "idle", "busy"):
             workers.add_metric([stage.counters.name, state], states.count(state))
-    return [depth, delayed, oldest, workers, wanted]
+    return [depth, delayed, oldest, workers, wanted, versions]
 
 
 def _histograms(snapshot: Snapshot) -> list[Metric]:

@@ -30,6 +30,7 @@ class WorkerReply(Struct):
     remote: Annotated[bool, Meta(description="Whether it is a remote worker.")]
     load: Annotated[float | None, Meta(description="Of a remote worker: its machine's load average.")]
     memory: Annotated[int | None, Meta(description="Of a remote worker: the bytes that it has in memory.")]
+    version: Annotated[str, Meta(description="Of the code that it has loaded.")] = ""
 
 
 class StageReply(Struct):
@@ -49,6 +50,9 @@ class StageReply(Struct):
     delayed: Annotated[int, Meta(description="Waiting records that a Retry has put back for now.")] = 0
     after: Annotated[list[str], Meta(description="Its sources: earlier stages, or `input` for the job's input.")] = []
     wanted_workers: Annotated[int, Meta(description="How many it should have now, on all machines together.")] = 0
+    version: Annotated[
+        str | None, Meta(description="Of its loaded workers, or else of the server's code. Null while they differ.")
+    ] = None
 
 
 class StagesReply(Struct):
@@ -127,12 +131,16 @@ def _worker_reply(stage: StageSnapshot, worker: Worker) -> WorkerReply:
         remote=worker.is_remote,
         load=worker.load,
         memory=worker.memory,
+        version=worker.version,
     )
 
 
 def _stage_reply(service: Service, stage: StageSnapshot, after: list[str]) -> StageReply:
     loaded = next((worker for worker in stage.workers if worker.state == "ready"), None)
+    versions = {worker.version for worker in stage.workers if worker.state == "ready"}
+    own = service.served.versions.get(stage.counters.name)
     return StageReply(
+        version=versions.pop() if len(versions) == 1 else None if versions else own,
         name=stage.counters.name,
         after=after,
         wanted_workers=service.served.workers_wanted(stage.counters.name),

@@ -39,7 +39,7 @@ _FORGET = "DELETE FROM unused_files WHERE key = ?1 AND (?2 OR NOT EXISTS (SELECT
 _BLOATED = """
 SELECT (pg_identify_object('pg_class'::regclass, name::regclass, 0)).identity FROM unnest(
     ARRAY['records', 'jobs', 'events', 'claims', 'shares', 'tasks', 'splits', 'released_files', 'unused_files',
-        'run_lines', 'spans']
+        'run_lines', 'reports']
 ) name
 WHERE pg_stat_get_dead_tuples(name::regclass) > ?
 """

@@ -163,7 +163,8 @@ CREATE TABLE schemas (stage bigint PRIMARY KEY, content bytea NOT NULL);
 CREATE TABLE rate_limits (stage bigint PRIMARY KEY, paid_until float8 NOT NULL) WITH (vacuum_truncate = false);
 CREATE TABLE team_rates (team bigint PRIMARY KEY, paid_until float8 NOT NULL) WITH (vacuum_truncate = false);
 ALTER TABLE options ADD COLUMN trace bytea NOT NULL DEFAULT '';
-CREATE TABLE spans (id bigint PRIMARY KEY GENERATED ALWAYS AS IDENTITY, content bytea NOT NULL)
+ALTER TABLE jobs ADD COLUMN metadata bytea;
+CREATE TABLE reports (id bigint PRIMARY KEY GENERATED ALWAYS AS IDENTITY, content bytea NOT NULL)
     WITH (vacuum_truncate = false);
 CREATE TABLE stored_files (
     id text COLLATE "C" PRIMARY KEY,

@@ -124,6 +124,7 @@ class Shares:
             base = _base_in(self._base)
             for stored, load in zip(base.loads, summary.loads, strict=True):
                 stored.workers, stored.functions = load.workers, load.functions
+                stored.held_by, stored.barred = load.held_by, load.barred
             self._rows(_STORE_BASE, (_encode(base),))
         if not self._own:  # A new name, because a row under the last may be on its way from a connection that broke.
             self._writer = int.from_bytes(os.urandom(7))
@@ -219,6 +220,7 @@ def _sum(base: Counters, shares: Sequence[Counters]) -> Counters:
         stages.append(sum(own, replace(stage, recent_busy=0.0, recent_up=0.0) if is_outdated else stage))
     jobs = [sum(counts) for counts in zip(base.jobs, *[share.jobs for share in shares], strict=True)]
     total = Counters(stages, jobs, sum([share.job_seconds for share in shares], base.job_seconds), dict(base.teams))
+    total.webhooks = [sum(counts) for counts in zip(base.webhooks, *[share.webhooks for share in shares], strict=True)]
     for share in shares:
         total.teams |= {team: total.of_team(team) + own for team, own in share.teams.items()}
     return total

@@ -15,7 +15,7 @@ from pipeline.core.jobs import ENDINGS
 from pipeline.core.states import State
 from pipeline.core.traces import JobEnd, decode_trace
 from pipeline.index.sql.database import Database, Effects
-from pipeline.index.sql.jobs import span_outbox
+from pipeline.index.sql.jobs import report_outbox
 from pipeline.index.sql.jobs.ids import public_id
 from pipeline.index.sql.summary import add_count
 from pipeline.index.sql.task_kinds import Kind
@@ -23,6 +23,7 @@ from pipeline.index.sql.task_kinds import Kind
 OPEN, BRIEF, KEPT, OWING, DELETING = range(5)
 """A job's phases, which say when it may be deleted: see `jobs.phase` in docs/storage.md."""
 
+_FAULTS = State.FAILED.value, State.TIMED_OUT.value
 _READ = """
 SELECT id, token, open, state, opened_at, team,
     CASE has_options WHEN 1 THEN (SELECT webhook FROM options WHERE job = id) END,
@@ -104,7 +105,7 @@ class JobProgress:
         counters = summary.counters
         going_on: list[tuple[Any, ...]] = []
         ending: list[tuple[Any, ...]] = []
-        seconds = []
+        seconds, logged, log_from = [], {}, db.config.job_log
         for job, token, open, worst, opened, team, webhook, trace, is_of_file in rows:
             count, state = inputs[job]
             if team:
@@ -119,14 +120,19 @@ class JobProgress:
                 if webhook:
                     owe_webhook(db, now, webhook, job)
                     phase = OWING
+                if log_from is not None and (now - opened >= log_from or worst in _FAULTS):
+                    logged[job] = effects.updated[-1], ENDINGS[worst], team, now - opened
+                    phase = KEPT if phase == BRIEF and log_from else phase  # Somebody may want to look at it.
             if trace:
                 id = token and public_id(token, job)
-                span_outbox.add(db, JobEnd(decode_trace(trace), id, ENDINGS[worst], team, finished_at))
+                report_outbox.add(db, JobEnd(decode_trace(trace), id, ENDINGS[worst], team, finished_at))
             ending.append((worst, phase, now, finished_at, job))
             seconds.append(now - opened)
             counters.jobs[worst] += 1
             if team:
                 counters.of_team(team).jobs[worst] += 1
+        if logged:
+            report_outbox.add_to_log(db, logged)
         counters.job_seconds.add(SECONDS, seconds)
         return going_on, ending
 

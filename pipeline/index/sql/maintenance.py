@@ -2,7 +2,7 @@
 
 import math
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from pipeline.core.jobs import BRIEF_SECONDS
@@ -14,7 +14,7 @@ from pipeline.index.sql.jobs import deletion
 from pipeline.index.sql.records import stopping, transitions
 from pipeline.index.sql.task_kinds import Kind
 from pipeline.index.sql.transaction import Transaction
-from pipeline.index.sql.workers import rate_limits, registration
+from pipeline.index.sql.workers import rate_limits, registration, version_barrier
 
 _EXPIRED_AT_ONCE = 64
 _OUT_OF_TOUCH = 5.0
@@ -55,7 +55,7 @@ class SqlMaintenance:
             rate_limits.start(tx, is_alone=is_alone)
             if is_alone:
                 for load in tx.summary.loads:
-                    load.functions = None  # The code may have changed.
+                    load.functions, load.barred = None, ()  # The code may have changed.
                 db.rows("DELETE FROM examples")
                 db.rows("DELETE FROM schemas")
                 deletion.delete_jobs(tx, [(_BELOW_EXAMPLES, 0)])
@@ -150,6 +150,15 @@ class SqlMaintenance:
         # Neither may stop the other from ever having its turn.
         return any([self._sweep(BRIEF, min(keep, BRIEF_SECONDS)), self._sweep(KEPT, keep)])
 
+    def hold_inputs(self) -> int:
+        return version_barrier.hold(self._db, self._supervisor)
+
+    def release_inputs(self, changed: Mapping[str, str]) -> list[str]:
+        return version_barrier.release(self._db, self._supervisor, changed)
+
+    def allow_versions(self, versions: Mapping[str, str]) -> None:
+        version_barrier.allow(self._db, versions)
+
     def wake(self) -> None:
         self._db.wake()
 
@@ -202,4 +211,8 @@ def _retire_supervisors(tx: Transaction, supervisors: Sequence[str], loss: Loss)
     registration.retire(
         tx, [worker.name for worker in registration.read(tx.db) if worker.supervisor in supervisors], loss
     )
+    for stage, load in enumerate(tx.summary.loads):
+        if load.held_by in supervisors:
+            load.held_by = None
+            tx.wakeups.add(stage)
     tx.db.each("DELETE FROM supervisors WHERE name = ?", [(supervisor,) for supervisor in supervisors])

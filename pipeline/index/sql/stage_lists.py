@@ -1,5 +1,7 @@
 """Which list of stages the index serves. No record may ever reach a stage of another list."""
 
+from collections.abc import Sequence
+
 import msgspec
 
 from pipeline.core.config import StageConfig
@@ -18,8 +20,7 @@ def adopt(tx: Transaction, *, is_alone: bool) -> None:
         require_own(tx)
     if served is not None and summary.inputs:
         raise SetupError(
-            f"{summary.inputs} unfinished inputs in {db.name} were accepted for the stages {_spelt(*served)}, "
-            f"but the stages are now {_spelt(*own)}. Put the earlier files and settings back and let "
+            f"{mismatch(summary.inputs, db.name, served, own)} Put the earlier files and settings back and let "
             "those jobs end, or start once with --cancel-unfinished. Nothing was changed."
         )
     find = "SELECT id FROM stage_lists WHERE stages = ? AND gathers = ? AND sources = ?"
@@ -49,8 +50,18 @@ def served_graph(tx: Transaction) -> Graph:
     )
 
 
+def mismatch(inputs: int, where: str, served: Sequence[str], own: Sequence[str]) -> str:
+    return (
+        f"{inputs} unfinished inputs in {where} were accepted for the stages {_spelt(*served)}, "
+        f"but the stages are now {_spelt(*own)}."
+    )
+
+
 def _own(tx: Transaction) -> tuple[str, ...]:
-    graph = tx.db.graph
+    return stored_form(tx.db.graph)
+
+
+def stored_form(graph: Graph) -> tuple[str, ...]:
     sources = {graph.names[at]: sorted(graph.after(at)) for at in range(graph.end) if graph.sources[at] != (at - 1,)}
     return tuple(msgspec.json.encode(value).decode() for value in (graph.names, sorted(graph.gathers), sources))
 

@@ -34,6 +34,10 @@ class StageLoad(Struct, array_like=True, gc=False):
     """Its named functions, once a worker of this server has loaded."""
     delayed: int = 0
     """These are in none of the other counts, so they hold back no stage and stand ahead of no job."""
+    held_by: str | None = None
+    """The supervisor that keeps every worker from claiming here, for a reload `--together`."""
+    barred: tuple[str, ...] = ()
+    """The versions whose workers may not claim."""
 
 
 class Claim(Struct, array_like=True, gc=False):

@@ -16,6 +16,7 @@ from pipeline.jobs.body.uploads import Uploads
 from pipeline.jobs.refusals import Problem, quoted
 from pipeline.jobs.submission import (
     MAX_FUNCTION,
+    MAX_METADATA,
     MAX_PARAMS,
     MAX_PRIORITY,
     MAX_QUEUE_TIMEOUT,
@@ -40,6 +41,7 @@ _OPTIONS: dict[str, tuple[Any, str]] = {
     "priority": (Priority, f"a whole number from -{MAX_PRIORITY} to {MAX_PRIORITY}"),
     "queue_timeout": (QueueTimeout, f"a number of seconds above 0 and at most {MAX_QUEUE_TIMEOUT} (a year)"),
     "params": (dict[str, Any], "an object with text for keys"),
+    "metadata": (dict[str, Any], "an object with text for keys"),
     "function": (Function, f"text of 1 to {MAX_FUNCTION} characters"),
     "webhook": (Url, f"text of 1 to {MAX_URL} characters"),
 }
@@ -77,8 +79,15 @@ class QuickDecoder:
             if body.count(name.encode()) != 1:  # It may be a repeated field, of which the decoder keeps the last.
                 return None
         params = self._tag + self._encode(request.params) if request.params else b""
-        timing = request.priority, request.queue_timeout
-        return Submission(request.inputs, self._msgpack, *timing, size, params, request.function, request.webhook)
+        timing, metadata = (request.priority, request.queue_timeout), None
+        if request.metadata is not None:
+            try:
+                metadata = _metadata_in_json(request.metadata)
+            except Problem:
+                return None
+        return Submission(
+            request.inputs, self._msgpack, *timing, size, params, request.function, request.webhook, "", metadata
+        )
 
     def _most_containers(self, body: bytes) -> int:
         if self._msgpack:
@@ -94,6 +103,8 @@ def decode_request(scanned: ScannedBody, uploads: Uploads) -> Submission:
         options = {name: _option(name, fields[name], msgpack) for name in _OPTIONS if name in fields}
         if options.pop("params", None):
             options["params"] = (MSGPACK if msgpack else JSON) + bytes(fields["params"])
+        if options.get("metadata") is not None:
+            options["metadata"] = _metadata_in_json(options["metadata"])
         timing = options.pop("priority", None), options.pop("queue_timeout", None)
         if "files" not in fields:
             return Submission(_inputs(fields["inputs"], msgpack), msgpack, *timing, len(scanned.body), **options)
@@ -181,9 +192,19 @@ def _files(encoded: Raw, msgpack: bool, uploads: Uploads) -> None:
     uploads.end()
 
 
+def _metadata_in_json(metadata: dict[str, Any]) -> bytes:
+    try:
+        encoded = msgspec.json.encode(metadata)
+    except UNDECODABLE as error:
+        raise Problem(422, f"`metadata` must have a form in JSON: {reason(error)}.") from None
+    if len(encoded) > MAX_METADATA:
+        raise too_large_field("metadata", MAX_METADATA)
+    return encoded
+
+
 def _option(name: str, encoded: Raw, msgpack: bool) -> Any:
-    if name == "params" and len(encoded) > MAX_PARAMS:
-        raise too_large_field(name, MAX_PARAMS)
+    if name in ("params", "metadata") and len(encoded) > MAX_PARAMS:
+        raise too_large_field(name, MAX_PARAMS if name == "params" else MAX_METADATA)
     kind, expected = _OPTIONS[name]
     try:
         if name == "priority" and isinstance(number := _decode(encoded, msgpack, float | None), float):

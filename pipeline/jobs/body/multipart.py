@@ -14,7 +14,7 @@ from pipeline.jobs.body.uploads import Upload, Uploads
 from pipeline.jobs.refusals import Problem, quoted
 from pipeline.jobs.submission import MAX_PARAMS, Submission
 
-_IN_JSON = ("params", "priority", "queue_timeout")
+_IN_JSON = ("params", "metadata", "priority", "queue_timeout")
 
 
 class FormParser(FormReader):

@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 
 from pipeline.core.child_protocol.specs import GatewaySpec, ServedPipeline
-from pipeline.core.code_digest import read_sources
+from pipeline.core.code_versions import read_code
 from pipeline.core.config import Config, StageConfig
 from pipeline.core.graph import Graph
 from pipeline.core.records import Worker
@@ -152,7 +152,7 @@ class Gateway:
         stage = f"{pipeline}/{hello.stage}".lstrip("/")
         try:
             _log(f"worker {id} has joined {stage}")
-            own = read_sources(Path(served.code))
+            own = read_code(Path(served.code)).sources
             if other := sorted(name for name, digest in hello.sources.items() if own.get(name, digest) != digest):
                 text = f"worker {id} has other code than the server in {', '.join(other[:5])}"
                 self._notice(pipeline, hello.stage, text)

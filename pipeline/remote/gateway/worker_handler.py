@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from pipeline.core.records import Batch, Chunk, Example, Idle, Report, Worker
 from pipeline.core.states import Code, Failure, Loss
-from pipeline.index.contract import DirectQueue, DiskFull, LeaseLost
+from pipeline.index.contract import DirectQueue, DiskFull, LeaseLost, Unavailable
 from pipeline.remote.gateway.file_transfer import FileTransfer
 from pipeline.remote.gateway.remote_batcher import RemoteBatcher
 from pipeline.remote.gateway.sent_batches import NextClaim, Sent, SentBatches
@@ -275,13 +275,14 @@ class WorkerHandler:
             return {} if self._ahead else {"wait": turn.wait}
         sent, self.claim_at = self._sent.add(turn, claim, time.monotonic()), 0.0
         start_by = sent.start_by + self._clock_offset if sent.is_ahead and self._clock_offset is not None else None
-        for key in () if self._is_local else self._transfer.named_in(turn):
-            self._send(self._transfer.frames(key))
         packer = Packer()
         try:
+            for key in () if self._is_local else self._transfer.named_in(turn):
+                self._send(self._transfer.frames(key))
             self._send(frames_of(packer.batch(turn, sent.joins, start_by), packer.attachments))
-        except DiskFull as error:  # Joining again gives the batch back at no cost to any input.
-            self._notice(f"cannot read the inputs for worker {self._worker.name}: {error}")
+        except (DiskFull, Unavailable) as error:  # Joining again gives the batch back at no cost to any input.
+            if isinstance(error, DiskFull):
+                self._notice(f"cannot read the inputs for worker {self._worker.name}: {error}")
             raise LeaseLost(str(error)) from None
         return {}
 

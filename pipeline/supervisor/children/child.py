@@ -33,6 +33,9 @@ class Child:
         self.quitting: Quitting | None = None
         self.output = ""
         """The last of what it printed before it was ready."""
+        self.unlogged = ""
+        """The start of a traceback, which waits for its end."""
+        self.printed_at = 0.0
         self._killed_for: Loss | None = None
         self._timeout = timeout
         self._frozen_at: float | None = None

@@ -7,7 +7,7 @@ from collections.abc import Collection
 from pathlib import Path
 
 from pipeline.core.child_protocol.events import Ready
-from pipeline.core.code_digest import read_sources
+from pipeline.core.code_versions import Code, read_code
 from pipeline.core.config import Config
 from pipeline.core.stage_discovery import Folder
 from pipeline.supervisor.children.child import Child
@@ -16,6 +16,7 @@ from pipeline.supervisor.children.spawning import Spawner
 from pipeline.supervisor.placement import cores
 from pipeline.supervisor.plan import Plan
 from pipeline.supervisor.profile_store import Profiles
+from pipeline.supervisor.reload.code_history import CodeHistory, StagesCode
 
 _SHARE_EVERY = 2.0
 _BUSY_CORES = 0.25
@@ -24,8 +25,11 @@ _BUSY_CORES = 0.25
 class ProcessPool:
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
-        self.sources = read_sources(Path(plan.folder.code))
-        self._profiles = profiles_of(plan.folder, plan.config) if plan.stays else None
+        self.first_on_disk = read_code(Path(plan.folder.code), plan.config.version)
+        self.history = CodeHistory(plan.config, self.first_on_disk, _history_path(plan))
+        self.incoming_code: StagesCode = {}
+        self._profiled = next(iter(self.history.serving.values()))
+        self._profiles = profiles_of(plan.folder, plan.config, self._profiled) if plan.stays else None
         self.learnt = self._profiles.load() if self._profiles else {}
         self._names = list(plan.config.stages)
         self._cores = cores.available_cores()
@@ -58,12 +62,15 @@ class ProcessPool:
     def fill(self, slot: Slot) -> Child:
         assert slot.stage is not None
         name = os.urandom(6).hex()
-        stage, sources = self._names[slot.stage], read_sources(Path(self.plan.folder.code))
-        is_other_code = slot in self.incoming and sources != self.sources
-        group = self._spawner.worker(slot, name, sources, None if is_other_code else self.learnt.get(stage))
+        stage, code = self._names[slot.stage], self._code_in(slot)
+        is_other_code = slot in self.incoming and code.files != self._profiled.files
+        group = self._spawner.worker(slot, name, code, None if is_other_code else self.learnt.get(stage))
         slot.child = Child(name, group, self.plan.config.stages[stage].timeout)
         self._set_waits()  # Long before its interpreter has started.
         return slot.child
+
+    def version_in(self, slot: Slot) -> str:
+        return self._code_in(slot).version_of(self._names[slot.stage or 0], self.plan.config)
 
     def mark_ready(self, slot: Slot, child: Child) -> None:
         assert slot.stage is not None and slot.first_ready is not None
@@ -97,13 +104,15 @@ class ProcessPool:
         self.workers = [slot for slot in self.workers if slot not in slots]
         self.outgoing += slots
 
-    def adopt(self, sources: dict[str, str]) -> None:
+    def adopt(self) -> None:
         """Makes the incoming workers the stages' own."""
         stages = {slot.stage for slot in self.incoming}
         self.remove([slot for slot in self.workers if slot.stage in stages])
         self.workers, self.incoming = self.workers + self.incoming, []
-        if sources != self.sources:
-            self.sources, self._profiles = sources, self._profiles and profiles_of(self.plan.folder, self.plan.config)
+        code, self.incoming_code = next(iter(self.incoming_code.values()), self._profiled), {}
+        if code.files != self._profiled.files:
+            self._profiled = code
+            self._profiles = self._profiles and profiles_of(self.plan.folder, self.plan.config, code)
             for stage, name in enumerate(self._names):
                 if stage in stages:
                     self.learnt.pop(name, None)
@@ -143,6 +152,9 @@ class ProcessPool:
                     child.status.threads = threads[stage]
         self._cores_shared_at = now
 
+    def _code_in(self, slot: Slot) -> Code:
+        return (self.incoming_code if slot in self.incoming else self.history.serving)[self._names[slot.stage or 0]]
+
     def _slot(self, stage: int, number: int) -> Slot:
         name = self._names[stage]
         return Slot(name if self.plan.config.stages[name].most_workers == 1 else f"{name}.{number + 1}", stage, number)
@@ -158,5 +170,10 @@ class ProcessPool:
                     slot.child.status.is_on_standby = slots is self.incoming
 
 
-def profiles_of(folder: Folder, config: Config) -> Profiles:
-    return Profiles(Path(config.state), folder, cores.describe_hardware(cores.available_cores(), os.environ))
+def profiles_of(folder: Folder, config: Config, code: Code | None = None) -> Profiles:
+    return Profiles(Path(config.state), folder, cores.describe_hardware(cores.available_cores(), os.environ), code)
+
+
+def _history_path(plan: Plan) -> Path | None:
+    """That of a `pipeline worker` lies beside its lock."""
+    return plan.lock.folder / "code.json" if plan.has_callers or plan.is_one_stage else None

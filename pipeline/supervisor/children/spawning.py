@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from msgspec.structs import replace
 
 from pipeline.core.child_protocol.specs import Ranks, WorkerSpec
+from pipeline.core.code_versions import Code
 from pipeline.core.config import Config
 from pipeline.core.errors import SetupError
 from pipeline.core.settings.secrets import Secrets
@@ -38,7 +39,7 @@ class Spawner:
         }
 
     def describe_worker(
-        self, slot: Slot, name: str, sources: dict[str, str], profile: str | None
+        self, slot: Slot, name: str, code: Code, profile: str | None
     ) -> tuple[WorkerSpec, dict[str, str]]:
         """Its spec and its environment."""
         assert slot.stage is not None
@@ -46,13 +47,15 @@ class Spawner:
         environment = self._environment(stage_name, slot.number)
         spec = WorkerSpec(
             config=_without_others_secrets(plan.config, stage_name),
-            code=plan.folder.code,
+            code=code.folder,
             stage=slot.stage,
             name=name,
             hardware=cores.describe_hardware(self._cores, environment),
             supervisor=plan.lock.name,
             scratch=str(plan.lock.scratch / name),
-            sources=sources,
+            sources=code.sources,
+            version=code.version_of(stage_name, plan.config),
+            files={} if plan.task == "debug" else code.files,
             profile=profile,
             task="resume" if slot.resumes else plan.task,
             example_must_pass=slot.example_must_pass,
@@ -61,8 +64,8 @@ class Spawner:
         )
         return spec, environment
 
-    def worker(self, slot: Slot, name: str, sources: dict[str, str], profile: str | None) -> ProcessGroup:
-        spec, environment = self.describe_worker(slot, name, sources, profile)
+    def worker(self, slot: Slot, name: str, code: Code, profile: str | None) -> ProcessGroup:
+        spec, environment = self.describe_worker(slot, name, code, profile)
         plan, stage = self._plan, spec.stage_config
         arguments = bootstrap_command("worker_process", self._pythons.get(spec.stage_name, sys.executable))
         with contextlib.ExitStack() as stack:
@@ -78,7 +81,7 @@ class Spawner:
             workers_end, companions_end = socket.socketpair()
             own, theirs = stack.enter_context(workers_end).fileno(), companions_end.detach()
             first = replace(first, spec=replace(first.spec, companion=own), descriptors=(*first.descriptors, own))
-            command, spec = bootstrap_command("companion_process"), replace(spec, companion=theirs)
+            command, spec = bootstrap_command("companion_process"), replace(spec, companion=theirs, files={})
             return ProcessGroup([first, *others], Command(command, spec, self._secrets.environment(), [theirs]))
 
     def _environment(self, name: str, number: int) -> dict[str, str]:

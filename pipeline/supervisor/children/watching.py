@@ -15,13 +15,15 @@ from pipeline.core.errors import PipelineError, SetupError
 from pipeline.core.states import Cause, Loss
 from pipeline.supervisor.children.child import Child
 from pipeline.supervisor.children.slot import Slot
-from pipeline.supervisor.reporting.log import Log
+from pipeline.supervisor.reporting.log import Log, ends_inside_traceback
 from pipeline.supervisor.supervisor import TICK, Supervisor
 
 _SIGNAL_GRACE = 0.5
 _TRIES_AT_START = 4
 _KEEPS_DYING = 3
 _OUTPUT_KEPT = 8000
+_REST_OF_TRACEBACK = 0.5
+_LONGEST_TRACEBACK = 100_000
 
 
 class SlotWatcher(ABC):
@@ -89,6 +91,8 @@ class SlotWatcher(ABC):
 
     def _watch(self, now: float, writable_since: float) -> None:
         for slot, child in self.children:
+            if child.unlogged:
+                self._log_output(slot, child)
             if (exit_code := child.group.poll()) is not None:
                 if self._is_leaving(slot) or slot.stage is None or not child.may_yet_be_a_stop(now, exit_code):
                     self._clean_up(slot, child, now)
@@ -116,9 +120,13 @@ class SlotWatcher(ABC):
 
     def _log_output(self, slot: Slot, child: Child, to_the_end: bool = False) -> bool:
         if text := child.group.read_output(to_the_end=to_the_end):
-            self.log.write(slot.label, text)
+            child.unlogged, child.printed_at = child.unlogged + text, time.monotonic()
             if not child.is_ready:
                 child.output = (child.output + text)[-_OUTPUT_KEPT:]
+        may_wait = self.log.is_json and not to_the_end and time.monotonic() - child.printed_at < _REST_OF_TRACEBACK
+        if not (may_wait and len(child.unlogged) < _LONGEST_TRACEBACK and ends_inside_traceback(child.unlogged)):
+            self.log.write(slot.label, child.unlogged)
+            child.unlogged = ""
         return text is not None
 
     def _handle_events(self, slot: Slot, child: Child, to_the_end: bool = False) -> bool:

@@ -1,4 +1,4 @@
-"""The socket through which `pipeline reload` speaks to a supervisor: one request, and one reply when it is done."""
+"""The socket through which a command speaks to a supervisor: one request, and one reply when it is done."""
 
 import contextlib
 import selectors
@@ -42,6 +42,8 @@ class ReloadSocket:
         def answer(reply: Reply) -> None:
             with contextlib.suppress(OSError), peer:
                 peer.sendall(msgspec.json.encode(reply))
+                if reply.stays_open:
+                    peer.detach()
 
         self._selector.unregister(peer)
         try:
@@ -51,14 +53,14 @@ class ReloadSocket:
         return True
 
 
-def ask_for_reload(path: Path, request: Request) -> Reply | None:
+def ask_supervisor(path: Path, request: Request) -> Reply | None:
     """None if the socket is one that an earlier run left."""
     try:
         peer = sockets.connect(path)
     except (ConnectionRefusedError, FileNotFoundError):
         return None
     except OSError as error:
-        raise PipelineError(f"cannot open {path} ({error.strerror}); only the folder's owner can reload.") from None
+        raise PipelineError(f"cannot open {path} ({error.strerror}); only the folder's owner can do this.") from None
     with peer, peer.makefile("rb") as stream, contextlib.suppress(OSError, msgspec.DecodeError):
         peer.sendall(msgspec.json.encode(request))
         return msgspec.json.decode(stream.read(), type=Reply)

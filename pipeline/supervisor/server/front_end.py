@@ -4,7 +4,7 @@ import os
 import time
 from collections.abc import Mapping, Sequence
 
-from pipeline.core.child_protocol.events import Drained, Event, Notice
+from pipeline.core.child_protocol.events import Drained, Event, Finished, JobLines, Notice
 from pipeline.core.child_protocol.specs import GatewaySpec, HttpSpec, ServerSpec
 from pipeline.core.config import StageConfig
 from pipeline.core.states import Cause, Loss
@@ -122,6 +122,10 @@ class FrontEnd(SlotWatcher):
     def _on_event(self, slot: Slot, child: Child, event: Event) -> None:
         if isinstance(event, Notice):
             self.notify(event.source or slot.label, event.text, event.pipeline)
+        elif isinstance(event, JobLines):
+            self.log.of_pipeline(event.pipeline).write_jobs(event.text)
+        elif isinstance(event, Finished) and (run := self._runs.get(event.pipeline)):
+            run.has_finished = True
         elif isinstance(event, Drained) and (run := self._runs.get(event.pipeline)) and run.workers:
             if slot is self._http:
                 run.workers.drain.callers_answered = True

@@ -56,6 +56,7 @@ class PipelineRun:
         self.is_ready = False
         """Every stage that this server runs has loaded."""
         self.is_leaving = False
+        self.is_finishing = self.has_finished = False
         self.remote_workers_left = False
         self.problem = ""
         self._supervisor = supervisor
@@ -80,13 +81,15 @@ class PipelineRun:
         drain, scaler = workers.drain, workers.scaler
         return ServedPipeline(
             self.config,
-            self.folder.code,
+            next(iter(workers.pool.history.serving.values())).folder,
             "serving" if not drain.has_begun else "draining" if drain.serves_callers(now) else "stopping",
             self._run,
             workers.pool.plan.lock.name,
             on_demand=scaler.on_demand,
             wanted=scaler.wanted,
             is_resting=workers.maintenance.is_resting,
+            is_finishing=self.is_finishing,
+            versions=workers.pool.history.versions,
         )
 
     def adopt(self, opened: Opened) -> None:

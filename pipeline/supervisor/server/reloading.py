@@ -11,7 +11,7 @@ from msgspec import Struct
 from pipeline.core.config import Config
 from pipeline.core.errors import SetupError
 from pipeline.core.stage_discovery import Folder
-from pipeline.supervisor.reload.reloader import Replier, Reply, Request
+from pipeline.supervisor.reload.reloader import Reloader, Replier, Reply, Request
 from pipeline.supervisor.reporting.log import OWN, Log
 from pipeline.supervisor.server.pipeline_run import PipelineRun
 
@@ -26,7 +26,8 @@ class Settings(Struct, frozen=True):
     """What has changed in the file, and takes a restart."""
 
     def lists(self, run: PipelineRun) -> bool:
-        return run.folder.name in self.pipelines and self.pipelines[run.folder.name][0].root == run.folder.root
+        folder, _ = self.pipelines.get(run.folder.name) or (None, None)
+        return folder is not None and (folder.root == run.folder.root or "" != folder.link == run.folder.link)
 
 
 SettingsReader: TypeAlias = Callable[[Settings, str | None], Settings]
@@ -43,6 +44,9 @@ class ServerReloader:
 
     def request(self, request: Request, replier: Replier) -> None:
         before, named = self.settings, request.pipeline
+        if request.action == "rollback":
+            self._roll_back(named or "", request, replier)
+            return
         try:
             if named is not None and named not in before.pipelines:
                 raise SetupError(f"{named!a} is not served yet; `pipeline reload` with no --pipeline adds it.")
@@ -78,15 +82,24 @@ class ServerReloader:
         for _, replier in self._pending:
             replier(Reply(False, "it stopped before the reload was done."))
 
+    def _roll_back(self, name: str, request: Request, replier: Replier) -> None:
+        if (run := self._runs.get(name)) is None or run.workers is None or run.is_leaving:
+            replier(Reply(False, f"nothing was rolled back: {name or 'the pipeline'} is not being served."))
+        else:
+            self._pending.append((self._ask(run.workers.reloader, name, request), replier))
+
+    def _ask(self, reloader: Reloader, name: str, request: Request) -> list[_Outcome]:
+        replies: list[Reply] = []
+        reloader.request(request, replies.append)
+        return [lambda: _of_pipeline(name, replies[0]) if replies else None]
+
     def _bring_in(self, name: str, request: Request) -> list[_Outcome]:
         run = self._runs.get(name)
         if run is not None and self.settings.lists(run) and not run.is_leaving:
             if (workers := run.workers) is not None:
                 if request.pipeline is None and not workers.reloader.has_new_code:
                     return []
-                replies: list[Reply] = []
-                workers.reloader.request(request, replies.append)
-                return [lambda: _of_pipeline(name, replies[0]) if replies else None]
+                return self._ask(workers.reloader, name, request)
             run.try_again(self.settings.pipelines[name])
         return [lambda: self._added(name)]
 

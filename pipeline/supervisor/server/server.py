@@ -11,6 +11,7 @@ from pipeline.supervisor import listeners
 from pipeline.supervisor.listeners import Listeners
 from pipeline.supervisor.maintenance import MaintenanceTasks, MaintenanceThread, NoRegistry
 from pipeline.supervisor.reload.control_socket import RELOAD_SOCKET, ReloadSocket
+from pipeline.supervisor.reload.reloader import Replier, Reply, Request
 from pipeline.supervisor.reporting.log import OWN, Log
 from pipeline.supervisor.server.front_end import FrontEnd
 from pipeline.supervisor.server.pipeline_run import Opened, Opener, PipelineRun
@@ -45,6 +46,7 @@ class Server:
         spec = ServerSpec(plan.settings.config, {})
         self._front = FrontEnd(supervisor, log, spec, plan.listeners, plan.environment, self._runs)
         self._announced: set[PipelineRun | None] = set()
+        self._is_finishing = False
         self._stack = contextlib.ExitStack()
 
     @property
@@ -63,7 +65,7 @@ class Server:
             self._runs[""].adopt(plan.lone)
             return
         listener = self._stack.enter_context(listeners.listen_locally(plan.lock.folder / RELOAD_SOCKET))
-        self._stack.callback(ReloadSocket(listener, self._supervisor.selector, self._reloader.request).close)
+        self._stack.callback(ReloadSocket(listener, self._supervisor.selector, self._on_request).close)
         repairs = MaintenanceThread(MaintenanceTasks(NoRegistry(), repair=plan.lock.repair), self._notify)
         repairs.is_resting = True
         repairs.start()
@@ -81,8 +83,11 @@ class Server:
         if not front.drain.has_begun:
             self._remove_unlisted(now)
             self._add_listed()
+        if self._is_finishing and all(run.has_finished or run.problem or run.is_leaving for run in runs.values()):
+            self.begin_drain("every accepted job has ended")
         waits = []
         for run in runs.values():
+            run.is_finishing = self._is_finishing
             if run.workers and run.is_leaving and not front.has_http:
                 run.workers.drain.callers_answered = True
             waits.append(run.turn(now, may_open=run.is_closed and self._may_open(run)))
@@ -104,13 +109,24 @@ class Server:
             run.wait_until_closed(until)
         self._stack.close()
 
+    def _on_request(self, request: Request, replier: Replier) -> None:
+        if request.action == "stop":
+            self.begin_drain("draining, as `pipeline stop` asks")
+        elif request.action == "finish":
+            self._log.write(OWN, "refusing new jobs, and stopping when the accepted ones have ended")
+            self._is_finishing = True
+        else:
+            self._reloader.request(request, replier)
+            return
+        replier(Reply(True, "stopped", stays_open=True))
+
     def _notify(self, text: str) -> None:
         self._log.write(OWN, text, is_notice=True)
 
     def _add_listed(self) -> None:
         for name, settings in self._reloader.settings.pipelines.items():
             if name not in self._runs:
-                open_pipeline, on_reload = self._plan.open_pipeline, self._reloader.request
+                open_pipeline, on_reload = self._plan.open_pipeline, self._on_request
                 self._runs[name] = PipelineRun(self._supervisor, self._log, settings, open_pipeline, on_reload)
 
     def _remove_unlisted(self, now: float) -> None:

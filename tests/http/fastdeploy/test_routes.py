@@ -10,7 +10,7 @@ from pipeline.index.contract import Unavailable
 
 
 def test_no_route_stops_the_server_and_health_tells_of_an_index_that_is_away(tmp_path):
-    service = Mock(code=tmp_path, is_draining=False, config=Config())
+    service = Mock(code=tmp_path, is_draining=False, start=lambda work: work.close(), config=Config())
     service.reads.do.side_effect = service.slow_reads.do.side_effect = Unavailable
 
     async def ask():

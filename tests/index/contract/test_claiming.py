@@ -120,8 +120,8 @@ def test_a_result_tells_of_each_stage_that_ran_it(rig):
     rig.run(1, BROKEN)
     job = rig.job(id)
     assert stage_timings.visits([result.timings for result in job.results], job.stages) == [
-        stage_timings.Visit("one", 2.0, 0.25, 2, True, 3.0),
-        stage_timings.Visit("two", 1.0, 0.5, 1, False),
+        stage_timings.Visit("one", 2.0, 0.25, 2, True, 3.0, ("unknown",)),
+        stage_timings.Visit("two", 1.0, 0.5, 1, False, None, ("unknown",)),
     ]
 
 

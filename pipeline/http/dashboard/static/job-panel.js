@@ -6,6 +6,7 @@ import { Chunks } from "./chunks.js";
 import { h, patch } from "./dom.js";
 import { Files } from "./files.js";
 import { badge, counted, duration, epoch, whole } from "./format.js";
+import { detailsView } from "./job-details.js";
 import { jobLink } from "./lists.js";
 import { outputsView } from "./outputs.js";
 import { timingsView } from "./stage-timings.js";
@@ -13,7 +14,7 @@ import { timingsView } from "./stage-timings.js";
 /** Each action has a button of its own that stays in its place, so a second press can never undo the first. */
 const ACTIONS = { Cancel: ["queued", "running"], Retry: ["failed", "timed_out", "cancelled"] };
 
-const GONE = "There is no such job now. It was deleted, or it ended longer ago than keep_results.";
+const GONE = "There is no such job now. It was deleted, or it ended longer ago than keep_results, or /predict returned it over 10 s ago.";
 
 export class JobPanel {
   #element;
@@ -43,7 +44,9 @@ class FollowedJob {
   #readError = h("p.error", { role: "alert" });
   #actionError = h("p.error", { role: "alert" });
   #results = h("div.stack");
-  elements = [this.#head, this.#readError, this.#actionError, this.#results];
+  #facts = h("dl.facts");
+  #details = h("details", h("summary", "Params, versions and workers"), this.#facts);
+  elements = [this.#head, this.#readError, this.#actionError, this.#results, this.#details];
 
   /** What is shown of the job from its submission or its last retry. */
   #run = null;
@@ -57,6 +60,7 @@ class FollowedJob {
     this.#head.onclick = ({ target }) => {
       if (target.dataset.action && target.getAttribute("aria-disabled") !== "true") this.#act(target.dataset.action);
     };
+    this.#details.ontoggle = () => this.#showDetails();
     this.#startRun();
     this.#poll();
   }
@@ -90,11 +94,19 @@ class FollowedJob {
     this.#status = status;
     patch(this.#readError, !job && GONE);
     patch(this.#head, job ? headView(job) : h("div.row", h("span.state", badge("gone")), h("span.mono.cut", this.#id)));
+    this.#details.hidden = !job;
     if (!job) return;
+    this.#showDetails();
     // The end event gives its time to the millisecond only.
     const { endedAt } = this.#run;
     if (endedAt !== null && Math.abs(endedAt - job.finished_at) > 0.002) this.#startRun();
     if (this.#run.endedAt === null && !this.#run.isListening) this.#listen(this.#run, job.after);
+  }
+
+  async #showDetails() {
+    if (!this.#details.open) return;
+    const details = await request(`${jobPath(this.#id)}/_details`).then((reply) => reply.json(), () => null);
+    if (details) patch(this.#facts, detailsView(details));
   }
 
   /** Reads the events until the end or until they are cut off. The next refresh takes them up where they stopped. */

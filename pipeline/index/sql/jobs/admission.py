@@ -25,8 +25,8 @@ from pipeline.index.sql.workers import direct_dispatch
 _INSERT_JOB = """
 INSERT INTO jobs (
     id, token, stage_list, total, open, state, keep_briefly, phase, due, opened_at, queue_timeout, created_at,
-    key, fingerprint, has_options, team
-) VALUES (?1, ?2, ?3, ?4, ?4, 0, ?5, 0, ?6, ?7, ?8, ?9, ?10, ?11, ?12, ?13)
+    key, fingerprint, has_options, team, metadata
+) VALUES (?1, ?2, ?3, ?4, ?4, 0, ?5, 0, ?6, ?7, ?8, ?9, ?10, ?11, ?12, ?13, ?14)
 """
 _INSERT_RECORD = """
 INSERT INTO records (id, queue_order, job, stage, priority, deadline, since, size, file, value, flags)
@@ -85,7 +85,19 @@ class SubmissionGroup:
         brief = job.brief and not (options and options.files)
         times = now + job.queue_timeout, now, job.queue_timeout, self._created_at
         self._jobs.append(
-            (number, token, summary.stage_list, total, brief, *times, key, job.fingerprint, bool(options), team)
+            (
+                number,
+                token,
+                summary.stage_list,
+                total,
+                brief,
+                *times,
+                key,
+                job.fingerprint,
+                bool(options),
+                team,
+                job.metadata,
+            )
         )
         shared = number, priority, now + job.queue_timeout, now
         if total > _STEPS_AT_ONCE * self._inputs_a_step and not tx.db.is_concurrent:
@@ -134,7 +146,7 @@ class SubmissionGroup:
             options.is_of_file,
             options.trace,
         )
-        self._tx.db.rows("INSERT INTO options VALUES (?, ?, ?, ?, ?, ?, ?, ?)", row)
+        self._tx.db.rows("INSERT INTO options VALUES (?, ?, ?, ?, ?, ?, ?, '', ?)", row)
         if options.files:
             self._tx.attach(number, options.files)
         self._is_plain = False

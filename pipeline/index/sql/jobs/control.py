@@ -4,6 +4,7 @@ import tempfile
 from collections.abc import Collection, Sequence
 from typing import TypeAlias
 
+from pipeline.core.job_records import LoggedJobs
 from pipeline.core.jobs import Admission, NewJob, QueueFull
 from pipeline.core.states import Code, Failure, State
 from pipeline.core.teams import Team
@@ -13,7 +14,7 @@ from pipeline.index.disk_errors import reporting_disk_errors
 from pipeline.index.sql import task_runner, tasks
 from pipeline.index.sql.database import Database
 from pipeline.index.sql.job_progress import BRIEF, KEPT, OPEN
-from pipeline.index.sql.jobs import deletion, span_outbox
+from pipeline.index.sql.jobs import deletion, report_outbox
 from pipeline.index.sql.jobs.admission import SubmissionGroup
 from pipeline.index.sql.jobs.ids import number_and_token
 from pipeline.index.sql.jobs.quotas import Quotas
@@ -87,7 +88,8 @@ class SqlJobControl:
                 # Old tasks must not stop the job again, and its webhook must not report the old ending.
                 db.each("DELETE FROM tasks WHERE job = ? AND kind = ?", [(number, kind) for kind in _STOPS])
                 db.rows("DELETE FROM webhooks WHERE job = ?", (number,))
-                span_outbox.renew_trace(db, number)
+                db.rows("UPDATE options SET webhook_outcome = '' WHERE job = ?", (number,))
+                report_outbox.renew_trace(db, number)
                 tasks.add(tx, number, Kind.REOPEN_INPUTS)
         if refusal:
             raise QueueLimit(db.config.limits.queued, refusal)
@@ -111,12 +113,12 @@ class SqlJobControl:
         with Transaction(self._db) as tx:
             tx.db.each(_KEEP, sorted(map(number_and_token, ids)))
 
-    def take_spans(self, most: int) -> list[Traced]:
-        if not span_outbox.has_any(self._db):
+    def take_reports(self, most: int) -> list[Traced | LoggedJobs]:
+        if not report_outbox.has_any(self._db):
             return []
         with Transaction(self._db) as tx:
             tx.summary_changed = False
-            return span_outbox.take(tx.db, most)
+            return report_outbox.take(tx.db, most)
 
     def _catch_up(self) -> None:
         task_runner.catch_up(self._db)

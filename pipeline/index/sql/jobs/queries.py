@@ -10,6 +10,7 @@ import msgspec
 
 from pipeline.core.counters import JobTimes, Snapshot, StageSnapshot
 from pipeline.core.file_references import File
+from pipeline.core.job_records import FailedInput, JobDetails
 from pipeline.core.jobs import (
     ENDINGS,
     EXACT_POSITIONS,
@@ -51,7 +52,7 @@ CASE WHEN j.phase = 0 AND j.open = j.total THEN (
 """
 _JOB = """
 j.id, j.token, j.stage_list, j.total, j.phase = 0, j.open, j.state, j.created_at, j.finished_at,
-CASE WHEN j.has_options <> 0 THEN (SELECT names FROM options WHERE job = j.id) END
+CASE WHEN j.has_options <> 0 THEN (SELECT names FROM options WHERE job = j.id) END, j.metadata
 """
 _BY_NUMBER = "carray(?) c CROSS JOIN jobs j ON j.id = c.value"
 _JOBS = f"SELECT {_JOB}, {_PRIORITY} FROM {_BY_NUMBER}"
@@ -67,6 +68,14 @@ _ABOVE_ALL = 1 << 62
 _FRONT = f"SELECT queue_order {_OF_PRIORITY} AND queue_order < ?3 ORDER BY queue_order LIMIT ?4"
 _LAST = f"SELECT max(queue_order) {_OF_PRIORITY}"
 _RECORDS = "FROM carray(?) c CROSS JOIN records r ON r.id = c.value"
+_DETAILS = """
+SELECT id, total, stage_list, metadata, params, function, webhook, webhook_outcome
+FROM jobs LEFT JOIN options ON job = id WHERE id = ? AND token = ?
+"""
+_OF_JOB = "FROM records WHERE id >= ? AND id < ?"
+_FAILED = f"SELECT id, size, file, value {_OF_JOB} AND state = {State.FAILED:d} ORDER BY id LIMIT ?"
+_OPEN_BEFORE = "SELECT id FROM jobs INDEXED BY jobs_due WHERE phase = 0 AND created_at <= ? LIMIT 1"
+_UNTRIED_BEFORE = "SELECT job FROM webhooks w JOIN jobs j ON j.id = w.job WHERE tries = 0 AND created_at <= ? LIMIT 1"
 _FEWEST_OPEN = 256
 """How many open jobs a listing of the queued ones looks at in one step, since it has to pass over those that run."""
 # The ids are scattered over the remainders of a prime, so that no pattern in the jobs' sizes can bias the sample.
@@ -113,6 +122,25 @@ class SqlQueries:
         for total, finished_at in job:
             return ResultRange(total, finished_at, () if finished_at is None else self._results(rows)[number])
         return None
+
+    def details(self, id: str, most_failed: int) -> JobDetails | None:
+        with Reading(self._db) as db:
+            for number, total, stage_list, metadata, *options in db.rows(_DETAILS, number_and_token(id)):
+                timings = db.rows(f"SELECT DISTINCT timings {_OF_JOB}", (number, number + total))
+                failed = [
+                    FailedInput(record - number, size, SpooledValue(db.spool, file, value) if file else value)
+                    for record, size, file, value in db.rows(_FAILED, (number, number + total, most_failed))
+                ]
+                params, function, webhook, outcome = options
+                texts = function or "", webhook or "", outcome or ""
+                return JobDetails(
+                    self._stages(stage_list), metadata, params or b"", *texts, [own for (own,) in timings], failed
+                )
+        return None
+
+    def has_work_from_before(self, time: float) -> bool:
+        with Reading(self._db) as db:
+            return bool(db.rows(_OPEN_BEFORE, (time,)) or db.rows(_UNTRIED_BEFORE, (time,)))
 
     def ended(self, ids: Collection[str]) -> list[str]:
         if not ids:
@@ -213,16 +241,20 @@ class SqlQueries:
 
     def _jobs(self, rows: Sequence[Any], positions: dict[int, int], results: dict[int, list[Result]]) -> list[Job]:
         jobs = []
-        for number, token, stage_list, total, is_open, open, state, created_at, finished_at, names, _ in rows:
+        for number, token, stage_list, total, is_open, open, state, created_at, finished_at, names, metadata, _ in rows:
             id, stages = public_id(token, number), self._stages(stage_list)
             names = names and msgspec.msgpack.decode(names)
             if is_open:
                 position = positions.get(number)
                 status: Status = "running" if position is None else "queued"
-                jobs.append(Job(id, status, total, total - open, created_at, None, stages, (), position, names))
+                jobs.append(
+                    Job(id, status, total, total - open, created_at, None, stages, (), position, names, metadata)
+                )
             else:
                 own = results.get(number, ())
-                jobs.append(Job(id, ENDINGS[state], total, total, created_at, finished_at, stages, own, None, names))
+                jobs.append(
+                    Job(id, ENDINGS[state], total, total, created_at, finished_at, stages, own, None, names, metadata)
+                )
         return jobs
 
     def _stages(self, stage_list: int) -> tuple[str, ...]:

@@ -4,8 +4,9 @@ import math
 
 import msgspec
 
+from pipeline.core.counters import WEBHOOK_OUTCOMES
 from pipeline.core.jobs import DatedNotice
-from pipeline.core.text import timestamp
+from pipeline.core.text import encodable, timestamp
 from pipeline.core.webhooks import Webhook
 from pipeline.index.sql.database import Database, Reading
 from pipeline.index.sql.job_progress import KEPT, OWING, owe_webhook
@@ -19,6 +20,12 @@ SELECT w.id, url, tries, (SELECT token FROM jobs WHERE id = w.job), job, body,
 FROM webhooks w
 WHERE receiver = ? AND w.due <= ? ORDER BY w.due LIMIT ?
 """
+_OUTCOMES = {
+    "delivered": "delivered",
+    "failed": "failed, and is tried again after {1} s: {0}",
+    "given_up": "given up: {0}",
+}
+_NOTE_OUTCOME = "UPDATE options SET webhook_outcome = ? WHERE job = (SELECT job FROM webhooks WHERE id = ?)"
 _NO_LONGER_OWING = f"""
 UPDATE jobs SET phase = CASE phase WHEN {OWING} THEN {KEPT} ELSE phase END
 WHERE id = (SELECT job FROM webhooks WHERE id = ?)
@@ -57,8 +64,12 @@ class SqlWebhooks:
             sql = "UPDATE webhooks SET due = ? WHERE id = ? AND tries = ? AND due <= ? RETURNING 1"
             return bool(tx.db.rows(sql, (tx.now + seconds, webhook.id, webhook.tries, math.inf if renews else tx.now)))
 
-    def settle_webhook(self, id: str, again_in: float | None) -> None:
+    def settle_webhook(self, id: str, again_in: float | None, failure: str | None = None) -> None:
+        outcome = "delivered" if failure is None else "given_up" if again_in is None else "failed"
+        words = _OUTCOMES[outcome].format(encodable(failure or "").replace("\0", " ")[:500], again_in)
         with Transaction(self._db) as tx:
+            tx.summary.counters.webhooks[WEBHOOK_OUTCOMES.index(outcome)] += 1
+            tx.db.rows(_NOTE_OUTCOME, (words, id))
             if again_in is not None:
                 tx.db.rows("UPDATE webhooks SET tries = tries + 1, due = ? WHERE id = ?", (tx.now + again_in, id))
             else:

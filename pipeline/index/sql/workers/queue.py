@@ -14,7 +14,7 @@ from pipeline.core.states import Cause, Loss
 from pipeline.index.contract import DiskFull, Unavailable
 from pipeline.index.sql import stage_lists, task_runner
 from pipeline.index.sql.database import Database, Reading, Scope
-from pipeline.index.sql.jobs import deletion, span_outbox
+from pipeline.index.sql.jobs import deletion, report_outbox
 from pipeline.index.sql.jobs.stream_events import ChunkSenders
 from pipeline.index.sql.records import transitions
 from pipeline.index.sql.transaction import Transaction
@@ -92,7 +92,7 @@ class SqlQueue:
             # A record that one of the claims lost has come back in another.
             self.exchange(worker, finished[:1], None, 0)
             return self.exchange(worker, finished[1:], then, most)
-        commit = BatchCommit(db, finished) if finished else None
+        commit = BatchCommit(db, worker, finished) if finished else None
         streams = [self._senders.get((worker.name, batch.number)) for batch, _ in finished] if self._senders else []
         if commit is None and db.jobs_with_tasks:
             task_runner.catch_up(db, steps=1)
@@ -130,7 +130,7 @@ class SqlQueue:
             chunks, report = report_limits.limit_chunks(chunks, report, senders.sent, db.most_streamed)
         db.disk_space.for_outputs(sum(len(chunk.data or b"") for chunk in chunks), db.clock())
         has_endings = any(outcome is not None for outcome in report.outcomes)
-        commit = BatchCommit(db, [(batch, report)]) if has_endings or report.files else None
+        commit = BatchCommit(db, worker, [(batch, report)]) if has_endings or report.files else None
         with Transaction(db, commit.draft if commit else None, loads=False) as tx:
             db.claims.require_lease(worker.name)
             if commit is not None:
@@ -209,7 +209,7 @@ class SqlQueue:
             if own is not None and (report.seconds or any(outcome is not None for outcome in report.outcomes)):
                 tx.summary.counters.stages[worker.stage].add_batch(waits, report.seconds)
                 if batch.traces:
-                    span_outbox.add_runs(tx.db, tx.now, worker, batch, report)
+                    report_outbox.add_runs(tx.db, tx.now, worker, batch, report)
                 if tx.summary.by_team:
                     fair_shares.count_time(tx.summary.counters, batch.records, report.seconds)
         if closed[0] is None and self._in_doubt[0] == finished[0][0].number and not held:
@@ -225,9 +225,11 @@ class SqlQueue:
                 tx.wakeups.add(worker.stage)
         if not db.is_concurrent:
             self._offers.withdraw(tx, worker)
+        if (load := tx.summary.loads[worker.stage]).held_by is not None or worker.version in load.barred:
+            return [Idle()]
         numbers = range(self._last_claim + 1, self._last_claim + 1 + most)
         self._last_claim += most
-        if (load := tx.summary.loads[worker.stage]).delayed:
+        if load.delayed:
             transitions.end_delays(tx, worker.stage, max(db.rows_a_step, chooser.window))
         shares = self._fair_shares[worker.stage]
         taken: list[PendingBatch | Idle] = (

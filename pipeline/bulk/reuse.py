@@ -1,0 +1,49 @@
+"""For `--reuse`: the results of an earlier output, found by their inputs. They lie on disk, so memory stays flat."""
+
+import contextlib
+import sqlite3
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from pipeline.bulk import packing, result_lines
+from pipeline.bulk.output_file import OutputFile
+from pipeline.bulk.result_lines import Earlier
+from pipeline.bulk.rows import BadFile, Row
+
+
+class Reuse:
+    def __init__(self, old: Path, options: str, is_current: Callable[[str], bool]) -> None:
+        """An output with files is left out, since those lie beside the old one."""
+        self._options = options
+        self._table = sqlite3.connect("")
+        self._table.execute("CREATE TABLE results (digest TEXT PRIMARY KEY, rest BLOB) WITHOUT ROWID")
+        usable = (
+            (own.digest, own.rest)
+            for own in _results_in(old)
+            if not own.has_failed and b".files/" not in own.rest and is_current(own.version)
+        )
+        try:
+            self._table.executemany("INSERT OR IGNORE INTO results VALUES (?, ?)", usable)
+        except BaseException:
+            self.close()
+            raise
+
+    def line_for(self, number: int, row: Row) -> bytes | None:
+        digest = result_lines.digest_of(row, self._options)
+        found = self._table.execute("SELECT rest FROM results WHERE digest = ?", (digest,)).fetchone()
+        return result_lines.opening(number, row) + found[0] if found and row.problem is None else None
+
+    def close(self) -> None:
+        self._table.close()
+
+
+def _results_in(old: Path) -> Iterator[Earlier]:
+    if packing.format_of(old) == "parquet" and old.is_file():
+        yield from packing.parquet_module().results_in(old)
+        return
+    output = OutputFile(old, is_read=True)
+    if (identity := output.identity()) is None:
+        raise BadFile(f"--reuse needs an output of `pipeline run`, with its hidden folder beside it; {old} is none.")
+    with contextlib.ExitStack() as stack:
+        lines = output.lines() if output.path.exists() else stack.enter_context(packing.unzipping(old))
+        yield from (result_lines.earlier_in(line, identity.options) for line in lines)
