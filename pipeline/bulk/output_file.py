@@ -5,6 +5,7 @@ The whole lines in the file are the only record of progress, so no kill can leav
 
 import contextlib
 import fcntl
+import hashlib
 import os
 import shutil
 from collections.abc import Iterator
@@ -14,6 +15,7 @@ from typing import IO
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from pipeline.bulk import packing, result_lines
 from pipeline.core.errors import PipelineError
@@ -35,6 +37,8 @@ class RunIdentity(Struct, frozen=True):
     options: str
     limit: int | None = None
     """If the digest is only of so many."""
+    results: str = ""
+    """A digest of the lines, once the run has ended. With it, `--reuse` knows that they have these `options`."""
 
 
 class OutputFile:
@@ -137,6 +141,11 @@ class OutputFile:
     def adopt_draft(self) -> None:
         shutil.copymode(self.path, self.draft)
         self.draft.replace(self.path)
+
+    def note_end(self) -> None:
+        if (identity := self.identity()) is not None and not identity.results:
+            with self.path.open("rb") as file:
+                self.write_identity(replace(identity, results=hashlib.file_digest(file, "sha256").hexdigest()))
 
     def publish(self, packed: Path) -> None:
         """The lines go last, so that a kill in between only has the next run pack them again."""

@@ -1,5 +1,6 @@
 """Packs the lines of a finished run into Parquet, and reads such a file back. It makes two passes, in flat memory."""
 
+import contextlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ OWN_COLUMNS = ("row", "output", "error", "version", "input_digest")
 _BYTES_AT_ONCE = 4_000_000
 _SHORTEST_VECTOR = 32
 _MOST_FIELDS = 2000
+_NAN = "!"
 _ERROR = pa.struct({"stage": pa.string(), "code": pa.string(), "message": pa.string()})
 _NO_TYPE = (pa.ArrowException, OverflowError, ValueError, TypeError)
 
@@ -33,6 +35,7 @@ class _Line(_Values, gc=False):
     sha256: str = ""
     error: dict[str, Any] | None = None
     version: str | None = None
+    has_nan: bool = False
 
 
 def write(lines: Path, target: Path, options: str, keep: Sequence[str], kept: Iterator[pa.Table] | None) -> None:
@@ -44,7 +47,7 @@ def write(lines: Path, target: Path, options: str, keep: Sequence[str], kept: It
     schema = pa.schema(columns)
     with target.open("wb") as file, pq.ParquetWriter(file, schema, use_dictionary=["version", *keep]) as writer:
         for rows in _pieces(lines, _Line):
-            values = {name: _cells(rows, name) for name in types}
+            values = {name: _array(lines, rows, name, kind) for name, kind in types.items()}
             while kept is not None and waiting is not None and keep and waiting.num_rows < len(rows):
                 waiting = pa.concat_tables([waiting, next(kept)])
             if waiting is not None and keep:
@@ -54,7 +57,9 @@ def write(lines: Path, target: Path, options: str, keep: Sequence[str], kept: It
                 "row": [own.row for own in rows],
                 "error": [own.error for own in rows],
                 "version": [own.version for own in rows],
-                "input_digest": [result_lines.digest(own.input, own.sha256, options) for own in rows],
+                "input_digest": [
+                    result_lines.digest(own.input, own.sha256, options) + _NAN * own.has_nan for own in rows
+                ],
             }
             writer.write_table(pa.table(values, schema))
 
@@ -65,7 +70,8 @@ def results_in(path: Path) -> Iterator[Earlier]:
             raise BadFile(f"{path} was not written by `pipeline run`: it has no column {min(lacking)!r}.")
     for batch in parquet_reader.batches(path, OWN_COLUMNS[1:]):
         for output, error, version, digest in zip(*[batch[name].to_pylist() for name in OWN_COLUMNS[1:]], strict=True):
-            yield Earlier(digest, result_lines.rest_of(output, error, version or ""), error is not None, version or "")
+            rest = result_lines.rest_of(output, error, version or "", has_nan := digest.endswith(_NAN))
+            yield Earlier(digest.removesuffix(_NAN), rest, error is not None, version or "", has_nan)
 
 
 def _pieces(lines: Path, kind: Any) -> Iterator[list[Any]]:
@@ -77,6 +83,15 @@ def _pieces(lines: Path, kind: Any) -> Iterator[list[Any]]:
 
 def _cells(rows: Sequence[_Values], name: str) -> list[Any]:
     return [own.output for own in rows] if name == "output" else [own.keep.get(name) for own in rows]
+
+
+def _array(lines: Path, rows: Sequence[_Values], name: str, kind: pa.DataType) -> pa.Array:
+    with contextlib.suppress(*_NO_TYPE):
+        return pa.array(_cells(rows, name), kind)
+    try:  # A whole number in a vector is rounded as the others are.
+        return pa.array(_cells(rows, name)).cast(kind, safe=False)
+    except _NO_TYPE as error:
+        raise _no_type(lines, name, f"one of rows {rows[0].row:,} to {rows[-1].row:,} is no {kind} ({error})") from None
 
 
 def _types_in(lines: Path, keep: Sequence[str]) -> dict[str, pa.DataType]:
@@ -96,6 +111,8 @@ def _types_in(lines: Path, keep: Sequence[str]) -> dict[str, pa.DataType]:
 
 
 def _widened(so_far: pa.DataType, cells: list[Any]) -> pa.DataType:
+    if {bool, float} <= set(map(type, cells)):
+        raise TypeError("there are both numbers and booleans")
     fields = [pa.schema({"": kind}) for kind in (so_far, _narrowed(pa.array(cells)))]
     return pa.unify_schemas(fields, promote_options="permissive").types[0]
 

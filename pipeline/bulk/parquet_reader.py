@@ -47,8 +47,7 @@ class ParquetReader:
         """Times and decimals become text, which loses none of their digits."""
         column = batch[name]
         try:
-            is_text = pa.types.is_temporal(column.type) or pa.types.is_decimal(column.type)
-            cells: list[Any] = (column.cast(pa.string()) if is_text else column).to_pylist()
+            cells: list[Any] = column.cast(_with_text(column.type)).to_pylist()
         except (pa.ArrowException, ValueError, OverflowError) as error:
             raise BadFile(f"the column {name!r} of {self._path} cannot be read: {error}.") from None
         return cells
@@ -83,6 +82,16 @@ def batches(path: Path, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
                     yield batch
             except (pa.ArrowException, OSError) as error:
                 raise BadFile(f"{path} is damaged at or after row {done + 1:,}: {error}") from None
+
+
+def _with_text(kind: pa.DataType) -> pa.DataType:
+    if pa.types.is_struct(kind):
+        return pa.struct([field.with_type(_with_text(field.type)) for field in kind])
+    if pa.types.is_map(kind):
+        return pa.map_(_with_text(kind.key_type), _with_text(kind.item_type))
+    if pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind):
+        return pa.large_list(_with_text(kind.value_type))
+    return pa.string() if pa.types.is_temporal(kind) or pa.types.is_decimal(kind) else kind
 
 
 def _objects(columns: dict[str, list[Any]]) -> list[dict[str, Any]]:

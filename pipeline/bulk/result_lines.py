@@ -1,6 +1,7 @@
 """Writes and checks one line of the output. It opens with its row's number and input, to show whose it is."""
 
 import hashlib
+import json
 import re
 from typing import Any
 
@@ -23,6 +24,7 @@ class _Line(msgspec.Struct, gc=False):
     output: msgspec.Raw = msgspec.Raw(b"null")
     error: dict[str, Any] | None = None
     version: str = ""
+    has_nan: bool = False
 
 
 class Earlier(msgspec.Struct, gc=False):
@@ -32,6 +34,7 @@ class Earlier(msgspec.Struct, gc=False):
     rest: bytes
     has_failed: bool
     version: str
+    has_nan: bool
 
 
 _decode = msgspec.json.Decoder(_Outcome).decode
@@ -46,18 +49,26 @@ def opening(number: int, row: Row) -> bytes:
     return start + b'"sha256":"%b",' % row.sha256.encode() if row.sha256 else start
 
 
-def line_of(start: bytes, outcome: Any, version: str) -> bytes:
+def line_of(start: bytes, outcome: Any, version: str, *, has_nan: bool) -> bytes:
     if isinstance(outcome, InputError):
-        return start + rest_of(
-            None, {"stage": outcome.stage, "code": outcome.code, "message": outcome.message}, version
-        )
-    return start + rest_of(outcome, None, version)
+        error = {"stage": outcome.stage, "code": outcome.code, "message": outcome.message}
+        return start + rest_of(None, error, version, has_nan)
+    return start + rest_of(outcome, None, version, has_nan)
 
 
-def rest_of(output: Any, error: dict[str, Any] | None, version: str) -> bytes:
+def rest_of(output: Any, error: dict[str, Any] | None, version: str, has_nan: bool) -> bytes:
     """What follows a line's opening."""
-    end = b',"version":%b}\n' % _encode(version) if version else b"}\n"
+    end = b',"has_nan":true' * has_nan + (b',"version":%b}\n' % _encode(version) if version else b"}\n")
     return b'"output":%b%b' % (_encode(output), end) if error is None else b'"error":%b%b' % (_encode(error), end)
+
+
+def has_nan(row: Row) -> bool:
+    """Or an infinity. Its line shows either as null, so `--reuse` could take it for another input."""
+    try:
+        json.dumps(row.input, allow_nan=False, default=str, skipkeys=True)
+    except ValueError:
+        return True
+    return False
 
 
 def digest(input: bytes | msgspec.Raw, sha256: str, options: str) -> str:
@@ -71,8 +82,8 @@ def digest_of(row: Row, options: str) -> str:
 
 def earlier_in(line: bytes, options: str) -> Earlier:
     own = _decode_all(line)
-    rest = rest_of(own.output, own.error, own.version)
-    return Earlier(digest(own.input, own.sha256, options), rest, own.error is not None, own.version)
+    rest = rest_of(own.output, own.error, own.version, own.has_nan)
+    return Earlier(digest(own.input, own.sha256, options), rest, own.error is not None, own.version, own.has_nan)
 
 
 def version_in(line: bytes) -> bytes:

@@ -1,6 +1,7 @@
 """For `--reuse`: the results of an earlier output, found by their inputs. They lie on disk, so memory stays flat."""
 
 import contextlib
+import hashlib
 import sqlite3
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -20,7 +21,7 @@ class Reuse:
         usable = (
             (own.digest, own.rest)
             for own in _results_in(old)
-            if not own.has_failed and b".files/" not in own.rest and is_current(own.version)
+            if not (own.has_failed or own.has_nan) and b".files/" not in own.rest and is_current(own.version)
         )
         try:
             self._table.executemany("INSERT OR IGNORE INTO results VALUES (?, ?)", usable)
@@ -31,7 +32,10 @@ class Reuse:
     def line_for(self, number: int, row: Row) -> bytes | None:
         digest = result_lines.digest_of(row, self._options)
         found = self._table.execute("SELECT rest FROM results WHERE digest = ?", (digest,)).fetchone()
-        return result_lines.opening(number, row) + found[0] if found and row.problem is None else None
+        if not found or row.problem is not None:
+            return None
+        start = result_lines.opening(number, row)
+        return None if b"null" in start and result_lines.has_nan(row) else start + found[0]
 
     def close(self) -> None:
         self._table.close()
@@ -42,8 +46,14 @@ def _results_in(old: Path) -> Iterator[Earlier]:
         yield from packing.parquet_module().results_in(old)
         return
     output = OutputFile(old, is_read=True)
-    if (identity := output.identity()) is None:
-        raise BadFile(f"--reuse needs an output of `pipeline run`, with its hidden folder beside it; {old} is none.")
-    with contextlib.ExitStack() as stack:
-        lines = output.lines() if output.path.exists() else stack.enter_context(packing.unzipping(old))
-        yield from (result_lines.earlier_in(line, identity.options) for line in lines)
+    identity, digest = output.identity(), hashlib.sha256()
+    if identity is not None and identity.results and old.is_file():
+        with packing.unzipping(old) if output.packed_as else old.open("rb") as lines, contextlib.suppress(ValueError):
+            for line in lines:
+                digest.update(line)
+                yield result_lines.earlier_in(line, identity.options)
+    if identity is None or identity.results != digest.hexdigest():
+        raise BadFile(
+            f"--reuse needs an output of a `pipeline run` that has ended, and {old} is none. It must be unchanged, and "
+            f"if you move it, its hidden folder must become .{old.name}.run."
+        )

@@ -12,6 +12,7 @@ from typing import Any
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from pipeline.bulk import packed_output, result_lines
 from pipeline.bulk.destination import Destination
@@ -64,6 +65,7 @@ def run_file(
             unless_changed.pop_all()
         run.run()
         if not run.progress.was_stopped:
+            output.note_end()
             if output.packed_as:
                 packed_output.pack(output, input, given)
             output.forget_jobs()
@@ -101,6 +103,8 @@ class _Run:
         self._size = 0
         self.progress = Progress()
         self._count_kept_lines()
+        if before is not None and self.is_done:
+            self._identity = replace(self._identity, results=before.results)
 
     @property
     def is_done(self) -> bool:
@@ -249,7 +253,9 @@ class _Run:
         return Path(row.path) if row.path else row.input
 
     def _line(self, client: BaseClient, number: int, row: Row, output: Any, version: str) -> bytes:
-        line = result_lines.line_of(start := result_lines.opening(number, row), output, version)
+        start = result_lines.opening(number, row)
+        has_nan = b"null" in start and result_lines.has_nan(row)
+        line = result_lines.line_of(start, output, version, has_nan=has_nan)
         if line.find(b"/files/", len(start)) < 0:
             return line
         names: set[str] = set()
@@ -261,7 +267,7 @@ class _Run:
             path = client.download(file, self._output.folder_for(number) / name)
             del file["url"]
             file["path"] = str(path.relative_to(self._output.target.parent))
-        return result_lines.line_of(start, output, version)
+        return result_lines.line_of(start, output, version, has_nan=has_nan)
 
 
 def _folded(name: str) -> str:

@@ -10,8 +10,6 @@ from pipeline.client.errors import InputError
 from pipeline.client.map_rows import Outcome, outcomes_of
 from pipeline.client.synchronous import BaseClient
 
-_NEVER_RAN = ("cancelled", "queue_timeout")
-
 
 class SentJobs:
     def __init__(self, path: Path) -> None:
@@ -25,7 +23,7 @@ class SentJobs:
                 file.write(b"\n" + msgspec.json.encode([id, rows]))
 
     def collect(self, client: BaseClient, done: int, is_current: Callable[[str], bool]) -> dict[int, Outcome]:
-        """By the row's number, for those after `done`."""
+        """By the row's number, for those after `done`. One that failed runs again, as its cause may be mended."""
         outcomes: dict[int, Outcome] = {}
         with contextlib.suppress(FileNotFoundError), self._path.open("rb") as file:
             for line in file:
@@ -36,7 +34,6 @@ class SentJobs:
                 for row, (output, version) in zip(
                     rows, outcomes_of(client, id) if rows[-1] > done else (), strict=False
                 ):
-                    has_run = not (isinstance(output, InputError) and output.code in _NEVER_RAN)
-                    if row > done and has_run and is_current(version):
+                    if row > done and not isinstance(output, InputError) and is_current(version):
                         outcomes[row] = output, version
         return outcomes

@@ -46,7 +46,9 @@ def ask_all(top: Folder, folders: Iterable[Folder], request: Request) -> None:
         request = replace(request, together=False)  # The server has barred the old versions.
         if not reply.is_done:
             click.echo("".join(f"{line}\n" for line in harmless_lines(reply.output)), err=True, nl=False)
-            raise PipelineError(("; " if not top.stages else " ").join(harmless_lines(reply.text)))
+            text = ("; " if not top.stages else " ").join(harmless_lines(reply.text))
+            opening = f"the stages may now differ, since in {socket.parent.name} " * has_answered
+            raise PipelineError(opening + text)
         if reply.text:
             click.echo(reply.text)
             has_answered = True

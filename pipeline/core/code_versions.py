@@ -14,6 +14,7 @@ UNKNOWN_VERSION = "unknown"
 """That of a remote worker from the first release."""
 
 _NO_STAGE_LOADS = ("example", "extra_prometheus_metrics")
+_QUOTED = re.compile(rb"""["'/]([\w-]+)(?=["'/])""")
 _IMPORT = re.compile(rb"^[ \t]*(?:from|import)[ \t]+(\w+)", re.MULTILINE)
 
 
@@ -64,7 +65,10 @@ def digest_of(sources: Mapping[str, str]) -> str:
 
 
 def _folders_imported(folder: Path, texts: Iterable[bytes]) -> set[str]:
-    return {name.decode() for text in texts for name in _IMPORT.findall(text)} & {own.name for own in folder.glob("*/")}
+    """Those that are named in an import, or in quotes by a file that changes `sys.path`."""
+    names = {name for text in texts for name in _IMPORT.findall(text) + _QUOTED.findall(text * (b"sys.path" in text))}
+    there = {own.name for own in folder.glob("*/") if not (own / "pyvenv.cfg").exists()}
+    return {name.decode() for name in names} & there
 
 
 def _read(folder: Path, paths: Iterable[Path]) -> dict[str, bytes]:

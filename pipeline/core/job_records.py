@@ -15,7 +15,8 @@ class LoggedJob(Struct, frozen=True, array_like=True, gc=False):
     team: int
     seconds: float
     metadata: bytes | None
-    timings: bytes
+    timings: list[bytes]
+    """Those of its inputs that differ."""
 
 
 class LoggedJobs(Struct, frozen=True, array_like=True, tag=2):

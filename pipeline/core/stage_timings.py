@@ -1,19 +1,22 @@
-"""Packs a record's stage timings: a line for each run that it has had, and then one entry for each stage so far.
+"""Packs a record's stage timings: one entry for each stage up to the last that has run it, after any lines of text.
 
-A line has the stage's position, the version and the worker. The eighth byte of an entry is 0, so none looks like one.
+An entry's spare bytes hold the number of the worker that ran it, since rows that grow make SQLite split pages. Where
+several are merged, their numbers go into lines. A reader of the index puts lines with versions and workers in their
+place. The eighth byte of an entry is 0, so none looks like a line.
 """
 
 import re
 import struct
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
-from itertools import repeat
+from operator import add
 from typing import TypeAlias
 
 from msgspec import Struct
 
-_ENTRY = "<qqIi"  # microseconds waited, microseconds run, batch size, milliseconds of loading or -1
+_ENTRY = "<QQIi"  # microseconds waited, microseconds run, batch size, milliseconds of loading or -1
 _LENGTH = 24
+_TIME, _SIZE = (1 << 48) - 1, (1 << 24) - 1
 _SKIPPED = bytes(20) + b"\xff" * 4
 _LINES = re.compile(rb"(?:[^\0\n]{8,}\n)*")
 
@@ -32,20 +35,30 @@ class Visit(Struct, frozen=True, gc=False, omit_defaults=True):
     versions: tuple[str, ...] = ()
 
 
-@lru_cache(maxsize=256)
-def line_for(stage: int, version: str, worker: str) -> bytes:
+def as_word(text: str) -> str:
     """A remote worker names its own version."""
-    version, worker = (re.sub(r"[^!-~]|^$", "?", own[:100]) for own in (version, worker))
-    return f"{stage} {version} {worker:6}\n".encode()
+    return re.sub(r"[^!-~]|^$", "?", text[:100])
 
 
 def extend(
-    all_timings: Sequence[bytes], waits: Sequence[float], ran: float, load_seconds: float | None, line: bytes
+    all_timings: Sequence[bytes], waits: Sequence[float], ran: float, load_seconds: float | None, runner: int
 ) -> list[bytes]:
     """Adds one batch to the timings of all its records."""
-    micros, size, load = int(ran * 1e6), len(all_timings), -1 if load_seconds is None else int(load_seconds * 1e3)
-    entries = {waited: struct.pack(_ENTRY, int(waited * 1e6), micros, size, load) for waited in set(waits)}
-    return list(map(b"".join, zip(repeat(line), all_timings, map(entries.__getitem__, waits))))
+    micros, size = int(ran * 1e6) | (runner >> 8 & 0xFFFF) << 48, len(all_timings) | runner >> 24 << 24
+    low, load = (runner & 0xFF) << 48, -1 if load_seconds is None else int(load_seconds * 1e3)
+    entries = {waited: struct.pack(_ENTRY, int(waited * 1e6) | low, micros, size, load) for waited in set(waits)}
+    return list(map(add, all_timings, map(entries.__getitem__, waits)))
+
+
+def named(lines_for: Callable[..., bytes], timings: bytes) -> bytes:
+    """`lines_for` is `named_lines` with its first argument given."""
+    lines, entries = _split(timings)
+    return lines_for(lines, *_runner_bytes(entries)) + entries
+
+
+def named_lines(names_of: Callable[[int], tuple[str, str]], lines: bytes, *runner_bytes: bytes) -> bytes:
+    numbered = {tuple(map(int, line.split())) for line in (lines + _numbered_lines(*runner_bytes)).splitlines()}
+    return "".join(["{} {} {:6}\n".format(stage, *names_of(runner)) for stage, runner in sorted(numbered)]).encode()
 
 
 def before(timings: bytes, stage: int) -> bytes:
@@ -62,16 +75,18 @@ def filled(timings: bytes, stage: int) -> bytes:
 def largest_of_two(first: bytes, second: bytes) -> bytes:
     """It has the runs of both."""
     (lines, shorter), (others, longer) = _split(first), _split(second)
+    lines = _union(lines, others, *(_numbered_lines(*_runner_bytes(own)) for own in (shorter, longer)))
     if len(shorter) > len(longer):
         shorter, longer = longer, shorter
     if not longer.startswith(shorter):
         places = range(0, len(shorter), _LENGTH)
         both = [_larger_entry(shorter[at : at + _LENGTH], longer[at : at + _LENGTH]) for at in places]
         longer = b"".join([*both, longer[len(shorter) :]])
-    return _union(lines, others) + longer
+    return lines + longer
 
 
 def largest(all_timings: Iterable[bytes]) -> bytes:
+    """For those that have been `named`."""
     if len(distinct := set(all_timings)) == 1:
         return distinct.pop()
     pairs = list(map(_split, distinct))
@@ -100,7 +115,15 @@ def _visits(timings: bytes, names: tuple[str, ...]) -> Sequence[Visit]:
     lines, entries = _split(timings)
     stages = zip(names, struct.iter_unpack(_ENTRY, entries), _versions(lines, len(names)), strict=False)
     return [
-        Visit(name, waited / 1e6, ran / 1e6, size, load >= 0, load / 1e3 if load >= 0 else None, versions)
+        Visit(
+            name,
+            (waited & _TIME) / 1e6,
+            (ran & _TIME) / 1e6,
+            size & _SIZE,
+            load >= 0,
+            load / 1e3 if load >= 0 else None,
+            versions,
+        )
         for name, (waited, ran, size, load), versions in stages
         if size
     ]
@@ -111,9 +134,20 @@ def _split(timings: bytes) -> tuple[bytes, bytes]:
     return timings[:end], timings[end:]
 
 
+def _runner_bytes(entries: bytes) -> tuple[bytes, bytes, bytes, bytes]:
+    return entries[6::_LENGTH], entries[14::_LENGTH], entries[15::_LENGTH], entries[19::_LENGTH]
+
+
+@lru_cache(maxsize=256)
+def _numbered_lines(*runner_bytes: bytes) -> bytes:
+    runners = [int.from_bytes(own, "little") for own in zip(*runner_bytes, strict=True)]
+    return b"".join([b"%d %6d\n" % pair for pair in enumerate(runners) if pair[1]])
+
+
 @lru_cache(maxsize=256)
 def _runs(lines: bytes) -> Sequence[Run]:
-    return sorted({(int(stage), *rest) for stage, *rest in map(str.split, lines.decode().splitlines())})  # type: ignore[misc]
+    words = [line.split() for line in lines.decode().splitlines()]
+    return sorted({(int(own[0]), own[1], own[2]) for own in words if len(own) == 3})
 
 
 @lru_cache(maxsize=256)
@@ -140,7 +174,8 @@ def _largest(all_entries: Sequence[bytes]) -> bytes:
     largest = b""
     for start in range(0, max(map(len, all_entries), default=0), _LENGTH):
         entries = [struct.unpack_from(_ENTRY, own, start) for own in all_entries if len(own) > start]
-        largest += struct.pack(_ENTRY, *map(max, zip(*entries, strict=True)))
+        figures = [(waited & _TIME, ran & _TIME, size & _SIZE, load) for waited, ran, size, load in entries]
+        largest += struct.pack(_ENTRY, *map(max, zip(*figures, strict=True)))
     return largest
 
 

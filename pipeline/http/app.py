@@ -82,6 +82,9 @@ class Dispatcher:
             return Problem(405, f"{quoted(path)} takes only {methods}.", {"Allow": methods})
         if pipeline is None and path.startswith(openai.PREFIXES):
             return Problem(404, f"There is no route {quoted(path)}; those under /v1 are {openai.NAMES}.")
+        if path.removeprefix("/v1").split("/")[1:2] in (["embeddings"], ["chat"], ["models"]):
+            advice = f"OpenAI's routes are at {self._prefix}/v1, where `model` names the pipeline"
+            return Problem(404, f"There is no route {quoted(path)} here; {advice}.")
         if pipeline is None:
             where = f"each pipeline's routes are under {self._prefix}/pipelines/NAME, and {self._prefix}/pipelines has"
             return Problem(404, f"There is no route {quoted(path)}; {where} their names.")

@@ -341,8 +341,8 @@ class Maintenance(Registry, Protocol):
         Returns how many records are still on their way through the stages.
         """
 
-    def release_inputs(self, changed: Mapping[str, str]) -> list[str]:
-        """`changed` gives stages their new versions. The others that their workers have are barred from claiming.
+    def release_inputs(self, changed: Mapping[str, tuple[str, str]]) -> list[str]:
+        """`changed` has stages' old and new versions. The old, and any other that a worker has, may not claim.
 
         Returns the stages that have such workers. A start with no other supervisor running lifts every bar.
         """

@@ -23,7 +23,7 @@ class KeptCode:
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
         if (last := name.rpartition(".")[2]) not in self._names:
             return None
-        origin = getattr(PathFinder.find_spec(name, path), "origin", None) or ""
+        origin = os.path.abspath(getattr(PathFinder.find_spec(name, path), "origin", None) or os.sep)
         if origin.startswith(self._folder + os.sep) and not origin.endswith(".py"):
             return None  # An extension module was built from it.
         places = [f"{folder}/{last}{end}" for folder in path or [self._folder] for end in ("/__init__.py", ".py")]

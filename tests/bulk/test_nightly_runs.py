@@ -224,3 +224,26 @@ def test_errors_name_the_row_or_the_column(nightly):
     said = nightly.run("o.parquet", status=2)
     assert "the column 'output' fits no one type in Parquet: row 3" in said and not (nightly.top / "o.parquet").exists()
     assert len(nightly.read(".o.parquet.run/lines.jsonl")) == 4 and ".o.parquet.run/lines.jsonl" in said
+
+
+def test_reuse_refuses_a_file_that_was_moved_over_another(nightly):
+    nightly.rows(["a"])
+    write_folder(nightly.folder, "def predictor(inputs, params):\n    return params")
+    nightly.run("old.jsonl")
+    nightly.run("new.jsonl", "--params", '{"a": 1}')
+    (nightly.top / "new.jsonl").replace(nightly.top / "old.jsonl")
+    assert "It must be unchanged" in nightly.run("next.jsonl", "--reuse", nightly.top / "old.jsonl", status=2)
+
+
+@pytest.mark.parametrize("old", NAMES[::2])
+def test_values_that_json_or_float32_cannot_hold(nightly, old):
+    write_folder(
+        nightly.folder,
+        "def predictor(inputs):\n    return [{'seen': repr(own), 'vector': [0.5] * 40 + [20000001]} for own in inputs]",
+    )
+    times = pa.array([[10**18 + 1]] * 3, pa.list_(pa.timestamp("ns")))
+    pq.write_table(pa.table({"text": [float("nan"), None, float("inf")], "times": times}), nightly.top / "in.parquet")
+    nightly.run(old, "--keep", "times")
+    assert "Ran 2 rows" in nightly.run("new.jsonl", "--keep", "times", "--reuse", nightly.top / old)
+    assert [own["output"]["seen"] for own in nightly.read("new.jsonl")] == ["nan", "None", "inf"]
+    assert nightly.read("new.jsonl")[0]["keep"] == {"times": ["2001-09-09 01:46:40.000000001"]}

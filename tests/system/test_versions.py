@@ -247,3 +247,32 @@ def test_check_warns_of_jobs_that_stop_finish_then_lets_end(serve, tmp_path):
     assert (server.job(id)["status"], answer(server)) == ("succeeded", "x a a c")
     assert command("stop", folder) == "stopped\n" and server.process.wait(1) == 0
     command("stop", folder, status=3)
+
+
+def test_a_worker_that_starts_later_shares_the_servers_way_back(serve, standalone, tmp_path):
+    config = {"stages": {"predictor_2": {"workers": 0}}}
+    server = serve(folder=(folder := write(tmp_path / "m", "a", **config)), ready=False)
+    server.wait_for_log("ready at")
+    write(folder, "b", **config)
+    command("reload", folder, "--together")
+    first = standalone.on_index(folder, "predictor_2")
+    assert answer(server) == "x b b"
+    command("rollback", folder, "--together")
+    standalone.on_index(folder, "predictor_2")
+    assert len({worker["version"] for worker in wait_for_workers(server, 1, 2)}) == 1
+    first.stop()
+    assert answer(server) == "x a a"
+
+
+def test_code_on_an_added_path_counts_and_a_bad_label_keeps_the_reload_out(serve, tmp_path):
+    folder = write_folder(tmp_path / "m", "import sys\nsys.path.insert(0, './src')\nfrom net import predictor")
+    (folder / "src").mkdir()
+    (folder / "src/net.py").write_text(stage("a"))
+    first = versions(server := serve(folder=folder))
+    (folder / "src/net.py").write_text(stage("b"))
+    command("reload", folder)
+    assert versions(server) != first
+    (folder / "config.yaml").write_text("version: 2.1+cu118")
+    assert "a label of at most 64" in command("reload", folder, status=1)
+    command("rollback", folder)
+    assert (answer(server), versions(server)) == ("x a", first)

@@ -52,6 +52,6 @@ def _lines(logged: LoggedJobs, config: Config) -> Iterator[bytes]:
                 "seconds": round(job.seconds, 6),
                 "team": teams.get(job.team, NO_TEAM_NAME) if teams else None,
                 "metadata": job.metadata and msgspec.Raw(job.metadata),
-                "stages": visits([job.timings], logged.stages),
+                "stages": visits(job.timings, logged.stages),
             }
         )

@@ -164,6 +164,11 @@ CREATE TABLE rate_limits (stage bigint PRIMARY KEY, paid_until float8 NOT NULL) 
 CREATE TABLE team_rates (team bigint PRIMARY KEY, paid_until float8 NOT NULL) WITH (vacuum_truncate = false);
 ALTER TABLE options ADD COLUMN trace bytea NOT NULL DEFAULT '';
 ALTER TABLE jobs ADD COLUMN metadata bytea;
+CREATE TABLE runners (
+    id bigint PRIMARY KEY GENERATED ALWAYS AS IDENTITY,
+    worker text COLLATE "C" NOT NULL UNIQUE,
+    version text NOT NULL
+);
 CREATE TABLE reports (id bigint PRIMARY KEY GENERATED ALWAYS AS IDENTITY, content bytea NOT NULL)
     WITH (vacuum_truncate = false);
 CREATE TABLE stored_files (

@@ -153,7 +153,7 @@ class SqlMaintenance:
     def hold_inputs(self) -> int:
         return version_barrier.hold(self._db, self._supervisor)
 
-    def release_inputs(self, changed: Mapping[str, str]) -> list[str]:
+    def release_inputs(self, changed: Mapping[str, tuple[str, str]]) -> list[str]:
         return version_barrier.release(self._db, self._supervisor, changed)
 
     def allow_versions(self, versions: Mapping[str, str]) -> None:

@@ -26,7 +26,7 @@ class ProcessPool:
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
         self.first_on_disk = read_code(Path(plan.folder.code), plan.config.version)
-        self.history = CodeHistory(plan.config, self.first_on_disk, _history_path(plan))
+        self.history = CodeHistory(plan.config, self.first_on_disk, *_history_paths(plan))
         self.incoming_code: StagesCode = {}
         self._profiled = next(iter(self.history.serving.values()))
         self._profiles = profiles_of(plan.folder, plan.config, self._profiled) if plan.stays else None
@@ -174,6 +174,9 @@ def profiles_of(folder: Folder, config: Config, code: Code | None = None) -> Pro
     return Profiles(Path(config.state), folder, cores.describe_hardware(cores.available_cores(), os.environ), code)
 
 
-def _history_path(plan: Plan) -> Path | None:
-    """That of a `pipeline worker` lies beside its lock."""
-    return plan.lock.folder / "code.json" if plan.has_callers or plan.is_one_stage else None
+def _history_paths(plan: Plan) -> tuple[Path | None, Path | None]:
+    """Its own, and for a `pipeline worker` that of a server which may share the state folder."""
+    servers, own = plan.lock.state / "code.json", [name for name, stage in plan.config.stages.items() if stage.workers]
+    if plan.is_one_stage:
+        return servers.with_name(f"code-{own[0]}.json"), servers
+    return servers if plan.has_callers else None, None

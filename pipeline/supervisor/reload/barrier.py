@@ -27,8 +27,8 @@ class Barrier:
             self._maintenance.submit(lambda index: self._look(index, now))
         return self.begun == 0
 
-    def lift(self, changed: Mapping[str, str]) -> None:
-        """`changed` has the new versions. In those stages, no worker of an older one gets any more work."""
+    def lift(self, changed: Mapping[str, tuple[str, str]]) -> None:
+        """`changed` has old and new versions. In those stages, no worker of an older one gets any more work."""
 
         def write(index: Registry) -> None:
             self.barred = cast(Maintenance, index).release_inputs(changed)

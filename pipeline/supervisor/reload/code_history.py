@@ -24,13 +24,17 @@ class _Stored(Struct):
 
 
 class CodeHistory:
-    def __init__(self, config: Config, on_disk: Code, path: Path | None) -> None:
+    def __init__(self, config: Config, on_disk: Code, path: Path | None, servers: Path | None = None) -> None:
+        """A `pipeline worker` begins from the `servers` history, if that is of the same folder."""
         self.path = path
         self._config = config
         self._steps: list[StagesCode] = []
         self._rejected: Code | None = None
         """What was on disk at the last rollback."""
-        self._load()
+        self._load(servers)
+        if not any(code.folder == on_disk.folder for code in self._codes()):
+            self._steps, self._rejected = [], None
+            self._load(path)
         if self._rejected != on_disk or not all(os.path.isdir(code.folder) for code in self.serving.values()):
             self._add(dict.fromkeys(config.stages, on_disk))
         self.versions = self.versions_of(self.serving)
@@ -64,9 +68,9 @@ class CodeHistory:
         self.versions = self.versions_of(self.serving)
         if self.path is None:
             return
-        codes = list({id(code): code for step in self._steps for code in step.values()}.values())
+        codes = self._codes()
         steps = [{stage: codes.index(code) for stage, code in step.items()} for step in self._steps]
-        stored = _Stored([*codes, *filter(None, [self._rejected])], steps, len(codes) if self._rejected else None)
+        stored = _Stored(codes, steps, codes.index(self._rejected) if self._rejected else None)
         draft = self.path.with_name(f".{self.path.name}.{os.getpid()}")
         try:
             draft.touch(0o600)
@@ -76,17 +80,21 @@ class CodeHistory:
             with contextlib.suppress(OSError):
                 draft.unlink()
 
+    def _codes(self) -> list[Code]:
+        codes = [*(code for step in self._steps for code in step.values()), *filter(None, [self._rejected])]
+        return list({id(code): code for code in codes}.values())
+
     def _add(self, codes: StagesCode) -> None:
         """A reload that changes no version, as for new weights, leaves nothing to go back to."""
         is_same = self._steps and self._identity(codes) == self._identity(self.serving)
-        self._steps, self._rejected = [*self._steps[-_KEPT : -1 if is_same else None], codes], None
+        self._steps, self._rejected = [*self._steps[: -1 if is_same else None][-_KEPT:], codes], None
 
     def _identity(self, codes: StagesCode) -> object:
         return self.versions_of(codes), [code.folder for code in codes.values()]
 
-    def _load(self) -> None:
+    def _load(self, path: Path | None) -> None:
         with contextlib.suppress(OSError, ValueError, IndexError):
-            stored = decode_spec(self.path.read_bytes() if self.path else b"", _Stored)
+            stored = decode_spec(path.read_bytes() if path else b"", _Stored)
             steps = [{stage: stored.codes[at] for stage, at in step.items()} for step in stored.steps]
             if list(steps[-1]) == list(self._config.stages):
                 self._steps, self._rejected = steps, None if stored.rejected is None else stored.codes[stored.rejected]

@@ -68,7 +68,7 @@ class Reloader:
         self._request: Request | None = None
         self._replier: Replier | None = None
         self._barrier: Barrier | None = None
-        self._changed: dict[str, str] | None = None
+        self._changed: dict[str, tuple[str, str]] | None = None
         """The versions that the request has changed, until the barrier is told of them."""
         self._names: Sequence[str] = ()
         self._tried = self._seen = pool.first_on_disk
@@ -162,7 +162,9 @@ class Reloader:
             gone = [code.folder for code in before.values() if not os.path.isdir(code.folder)]
             return f"the earlier code's folder, {gone[0]}, is gone." if gone else None
         try:
-            stages = find_again(plan.folder).stages
+            stages = (folder := find_again(plan.folder)).stages
+            if self._tried.label or any(path == ("version",) for path, _ in _written_in(folder) or ()):
+                load_config(folder, {}, os.environ, ["version"])  # New weights must not get the old label.
         except SetupError as error:
             return str(error)
         if stages != plan.folder.stages:
@@ -190,7 +192,7 @@ class Reloader:
         history.go_back(self._tried) if request.action == "rollback" else history.go_on(codes)
         self._pool.adopt()
         if request.together:
-            self._changed = dict(history.versions.items() - before.items())
+            self._changed = {name: (before[name], new) for name, new in history.versions.items() - before.items()}
         if self._pool.plan.relay is None and self._pool.plan.launch is None:
             own = {name: history.versions[name] for name in codes}
             self._maintenance.submit(lambda index: cast(Maintenance, index).allow_versions(own))
@@ -253,6 +255,11 @@ class Reloader:
 
 def _settings_in(folder: Folder) -> list[tuple[KeyPath, str]] | None:
     """Without those that a reload does bring in."""
+    written = _written_in(folder)
+    return written and [(path, text) for path, text in written if path[:1] not in (("teams",), ("version",))]
+
+
+def _written_in(folder: Folder) -> list[tuple[KeyPath, str]] | None:
     with contextlib.suppress(OSError, SetupError):
-        return [(path, text) for path, text in written_values(folder) if path[:1] not in (("teams",), ("version",))]
+        return list(written_values(folder))
     return None

@@ -8,7 +8,7 @@ import pytest
 
 from tests.http.harness import unique
 from tests.http.openai.models import EMBEDDINGS, all_ready, client_of, embed, refused, write_models
-from tests.served import until
+from tests.served import run_command, until, write_folder
 
 ROUTE = "/v1/embeddings"
 LONE = {"task": "embeddings", "stages": {"default": {"batch_size": 16}}}
@@ -213,3 +213,23 @@ def test_refusals(client):
     results = ended(client, start(client, [line(1)])).output_file_id
     with refused(openai.BadRequestError, "input_file_id"):
         client.batches.create(input_file_id=results, endpoint=ROUTE, completion_window="24h")
+
+
+def test_no_line_runs_on_a_model_that_it_does_not_name_or_holds_up_the_others(client):
+    for model, kind in (("embde", openai.NotFoundError), (None, openai.BadRequestError)):
+        with refused(kind, "model", "model_not_found"):
+            start(client, [line(1, model=model), line(2)])
+    assert ended(client, start(client, ["{"], "/v1/chat/completions")).errors.data[0].line == 1
+    batch = ended(client, start(client, [line(1), line(2, model=None), line(3, dimensions=10**20)]))
+    errors = [own["response"]["body"]["error"]["param"] for own in lines_of(client, batch.error_file_id)]
+    assert errors == ["model", "dimensions"]
+
+
+def test_the_batch_of_a_team_that_is_removed_stops(serve):
+    config = LONE | {"api_keys": ["plain"]}
+    server = serve(EMBEDDINGS, config=config | {"teams": {"red": {"keys": ["red"], "rate_limit": "10/s"}}})
+    with client_of(server, "red") as red, client_of(server, "plain") as plain:
+        batch = start(red, map(line, range(1000)))
+        write_folder(server.folder, config=config)
+        assert run_command("reload", server.folder).returncode == 0
+        assert lines_of(plain, ended(plain, batch).error_file_id)[-1]["response"]["status_code"] == 403

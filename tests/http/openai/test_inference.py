@@ -111,7 +111,9 @@ def test_refusals_raise_the_right_class_and_say_what_was_expected(client, reques
         embed(client, **request_)
 
 
-@pytest.mark.parametrize("body", [b"", b"[]", b'{"model": "embed", "input": "a"', b'{"input": "\xff"}'])
+@pytest.mark.parametrize(
+    "body", [b"", b"[]", b'{"model": "embed", "input": "a"', b'{"model": "embed", "input": "\xff"}']
+)
 def test_a_body_that_is_no_request(server, body):
     reply = server.http.post("/v1/embeddings", content=body)
     assert (reply.status_code, reply.json()["error"]["type"]) == (400, "invalid_request_error")

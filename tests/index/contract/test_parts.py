@@ -7,11 +7,12 @@ import random
 
 import pytest
 
+from pipeline.core import stage_timings
 from pipeline.core.errors import SetupError
-from pipeline.core.records import Batch, ManyOutput
+from pipeline.core.records import Batch, ManyOutput, Worker
 from pipeline.core.states import Cause, Code, Delay
 from tests.index.contract.splitting import Predictors, chain, random_graph
-from tests.index.rig import BROKEN, stages
+from tests.index.rig import BROKEN, Take, stages
 
 
 @pytest.mark.parametrize("gathers", [(), (1,), (4,), (2, 3), (1, 4), (2, 3, 4), (0, 1, 2, 3, 4)], ids=str)
@@ -116,3 +117,20 @@ def test_a_gather_cannot_be_added_under_unfinished_jobs(rig):
     rig.submit(b"a")
     with pytest.raises(SetupError, match=r"now one \(gather\), two \(gather\)"):
         rig.restart(stages=stages("one", "two", gather=True))
+
+
+def test_a_gathered_input_names_every_version_that_ran_one_of_its_parts(rig):
+    rig.restart(stages=stages("one", "two") | stages("three", gather=True))
+    id = rig.submit(b"a")
+    rig.run(0, ManyOutput([b"1", b"2", b"3"]))
+    for name, version in enumerate(["v1", "v 2\n", "v1"]):
+        rig.index.register(worker := Worker(f"w{name}", 1, 1, "host", "cpu", "ready", version=version))
+        rig.finish(worker, rig.index.claim(worker, Take(1)))
+    rig.finish(*rig.hold(2), b"done")
+    [result] = (job := rig.job(id)).results
+    assert [(visit.versions, visit.batch_size) for visit in stage_timings.visits([result.timings], job.stages)] == [
+        (("unknown",), 1),
+        (("v1", "v?2?"), 1),
+        (("unknown",), 1),
+    ]
+    assert [worker for stage, _, worker in stage_timings.runs_in(result.timings) if stage == 1] == ["w0", "w2", "w1"]

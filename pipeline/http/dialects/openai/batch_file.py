@@ -11,7 +11,7 @@ from msgspec import Raw, Struct
 
 from pipeline.core.request_files import BadLine
 from pipeline.jobs.body.decoding import UNDECODABLE
-from pipeline.jobs.body.error_messages import reason
+from pipeline.jobs.body.error_messages import malformed_json, reason
 from pipeline.jobs.refusals import quoted
 
 MOST_BYTES = 200 * 1024 * 1024
@@ -51,11 +51,13 @@ def read_lines(path: Path) -> Generator[Line | BadLine, None, None]:
 
 
 def first_model(path: Path) -> str | None:
-    """The model of the first request, if that is in order."""
-    with contextlib.closing(read_lines(path)) as lines, contextlib.suppress(*UNDECODABLE, RecursionError):
-        if isinstance(first := next(lines, None), Line):
-            return msgspec.json.decode(first.body, type=_Model).model
-    return None
+    """The model of the first request, or the empty text if it names none. None if that line is no request."""
+    with contextlib.closing(read_lines(path)) as lines:
+        if not isinstance(first := next(lines, None), Line):
+            return None
+    with contextlib.suppress(*UNDECODABLE, RecursionError):
+        return msgspec.json.decode(first.body, type=_Model).model
+    return ""
 
 
 def check(path: Path, endpoint: str) -> tuple[int, list[BadLine]]:
@@ -78,7 +80,9 @@ def _parsed(number: int, text: str) -> Line | BadLine:
     except UnicodeEncodeError:
         return BadLine("invalid_json_line", f"Line {number} is not in UTF-8; save the file as that.", number)
     except (*UNDECODABLE, RecursionError) as error:
-        return BadLine("invalid_json_line", f"Line {number} cannot be read: {reason(error)}. {_SHAPE}.", number)
+        is_json = isinstance(error, msgspec.ValidationError)
+        why = f"{reason(error)}. {_SHAPE}." if is_json else malformed_json(text.encode(), error, "input")
+        return BadLine("invalid_json_line", f"Line {number} cannot be read. {why[0].upper()}{why[1:]}", number)
     if entry.method.upper() != "POST" or not 0 < len(entry.custom_id) <= _LONGEST_ID:
         message = f"Line {number} must have the `method` POST, and a `custom_id` of 1 to {_LONGEST_ID} characters."
         return BadLine("invalid_request", message, number)

@@ -20,7 +20,7 @@ from pipeline.http.dialects.openai import batch_file, bodies, errors, tasks
 from pipeline.http.dialects.openai.asked import Asked
 from pipeline.http.dialects.openai.batch_file import Line
 from pipeline.http.dialects.openai.errors import ApiError
-from pipeline.http.dialects.openai.fields import Fields
+from pipeline.http.dialects.openai.fields import REQUIRED, Fields
 from pipeline.http.service import Service
 from pipeline.jobs.building import build_job
 from pipeline.jobs.refusals import Problem, quoted
@@ -85,7 +85,7 @@ class LineReader:
         try:
             bodies.require_within(line.body, config.limits, Path(config.state))
             fields = Fields.in_body(line.body)
-            model = fields.take("model", str, "a text", self._model)
+            model = fields.take("model", str, "a text", REQUIRED if config.listed_as else self._model)
             if config.listed_as not in ("", model):
                 detail = f"Its `model` is {quoted(model)}, but this batch runs on {config.listed_as}."
                 raise ApiError(404, detail, "model", "model_not_found")
@@ -105,7 +105,10 @@ class LineReader:
         teams = self._service.served.config.teams.values()
         if not number:
             return plain_keys() if teams else None
-        return next((team for team in teams if team.number == number), Team("", number))
+        listed_as = self._service.config.listed_as
+        if found := next((team for team in teams if team.number == number and team.may_call(listed_as)), None):
+            return found
+        raise ApiError(403, "The batch's team may no longer call this model.")
 
 
 async def result_of(service: Service, line: OpenLine, job: Job | None, ending: str | None) -> LineResult:

@@ -33,6 +33,7 @@ class BatchRunner:
     def __init__(self, service: Service) -> None:
         self._service = service
         self._readers: dict[str, LineReader] = {}
+        self._failing: set[str] = set()
         self._sweep_at = 0.0
 
     async def run(self) -> None:
@@ -42,7 +43,7 @@ class BatchRunner:
             service.has_file_runs.clear()
             try:
                 while runs := await self._current_runs():
-                    has_advanced = any([await self._advance(run) for run in runs])
+                    has_advanced = any([await self._advance_alone(run) for run in runs])
                     pause = _QUICKEST if has_advanced else min(2 * pause, _SLOWEST)
                     await asyncio.sleep(0 if has_advanced else pause)
                 was_failing = False
@@ -79,6 +80,18 @@ class BatchRunner:
     def _close_readers(self, kept: set[str]) -> None:
         for id in self._readers.keys() - kept:
             self._readers.pop(id).close()
+
+    async def _advance_alone(self, run: FileRun) -> bool:
+        """A fault in one holds up no other."""
+        try:
+            return await self._advance(run)
+        except (PipelineError, Problem):
+            raise
+        except Exception as error:
+            if run.id not in self._failing:
+                self._failing.add(run.id)
+                self._service.link.report_failure(f"the work on {run.id}", error)
+            return False
 
     async def _advance(self, run: FileRun) -> bool:
         """Returns whether there may be more to do at once."""

@@ -1,5 +1,7 @@
 """`/v1/batches`: starting, reading and cancelling the run of a file. `batch_runner.py` does the work."""
 
+import asyncio
+import contextlib
 import time
 from pathlib import Path
 from typing import Annotated, Literal
@@ -12,7 +14,7 @@ from pipeline.core.config import Limits
 from pipeline.core.request_files import FileRun, RunStatus, StoredFile, new_id
 from pipeline.http.auth import caller_of
 from pipeline.http.delivery.job_response import json_response
-from pipeline.http.dialects.openai import bodies, lookup
+from pipeline.http.dialects.openai import batch_file, bodies, lookup
 from pipeline.http.dialects.openai.errors import ApiError
 from pipeline.http.dialects.openai.fields import REQUIRED, Fields
 from pipeline.http.dialects.openai.files import KEPT_SECONDS, KeptSeconds
@@ -70,7 +72,12 @@ async def _create(models: Models, request: Request) -> FileRun:
     service, file = await lookup.find(models, caller, StoredFile, id)
     if not file.key:
         raise ApiError(400, "That file holds results, and a batch needs one of requests.", "input_file_id")
-    if (task := service.config.task) and endpoint != PATHS[task]:
+    model = None  # A batch whose file is gone, or begins with a bad line, says so itself.
+    with contextlib.suppress(FileNotFoundError):
+        model = await asyncio.to_thread(lambda: batch_file.first_model(service.files.path(file.key)))
+    if model is not None and models.find(caller, model or None, None).service is not service:
+        raise ApiError(400, "The file was uploaded before its model was served; upload it again.", "input_file_id")
+    if model is not None and (task := service.config.task) and endpoint != PATHS[task]:
         detail = (
             f"The file is for {service.config.listed_as or 'this model'}, whose route is {PATHS[task]}, not {endpoint}"
         )

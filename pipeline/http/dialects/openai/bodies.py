@@ -63,7 +63,8 @@ def require_within(body: Body, limits: Limits, scratch: Path) -> None:
 
 def _is_plainly_within(body: bytes, limits: Limits) -> bool:
     is_small = len(body) <= min(QUICK_BYTES, limits.body, limits.values // HEAVY)
-    return is_small and body.startswith(b'{"') and body.count(b"[") + body.count(b"{") <= limits.nesting
+    is_plain = is_small and body.startswith(b'{"') and body.count(b"[") + body.count(b"{") <= limits.nesting
+    return is_plain and body.decode(errors="ignore").encode() == body
 
 
 class Form(FormReader):

@@ -38,7 +38,9 @@ def translate(fields: Fields, model: str) -> tuple[list[Raw], Asked]:
     if not texts:
         raise ApiError(400, "`input` is empty; it must have at least one text.", "input", "invalid_value")
     format = fields.take("encoding_format", Literal["float", "base64"], "float or base64", "float")
-    dimensions = fields.take("dimensions", Annotated[int, Meta(ge=1)], "a whole number above 0")
+    dimensions = fields.take(
+        "dimensions", Annotated[int, Meta(ge=1, le=10**9)], "a whole number above 0, and at most a billion"
+    )
     return texts, Asked("embeddings", model, format, dimensions)
 
 

@@ -26,7 +26,7 @@ async def find(models: Models, caller: Caller, kind: type[_Kept], id: str) -> tu
         between = f"{id[:-1]}{chr(ord(id[-1]) - 1)}{_AFTER_ALL}", f"{id}{_AFTER_ALL}"
         if found := await _read(service, caller, kind, between, 1, rising=True):
             return service, found[0]
-    if not models.are_all_open(caller):
+    if re.fullmatch(_ID, id) and not models.are_all_open(caller):
         raise unavailable("A model is not being served just now, and this may be one of its own; try again later.")
     raise ApiError(404, f"There is no {'file' if kind is StoredFile else 'batch'} {quoted(id)}.", code="not_found")
 

@@ -33,7 +33,7 @@ def translate(fields: Fields, model: str) -> tuple[list[Raw], Asked]:
         raise ApiError(400, "`query` goes to the model with each document, and is too long for so many.", "query")
     documents = [own if isinstance(own, str) else own.text for own in given]
     fields.refuse("rank_fields", (["text"], []), "only a document's `text` is ranked")
-    top = fields.take("top_n", Annotated[int, Meta(ge=1)], "a whole number above 0")
+    top = fields.take("top_n", Annotated[int, Meta(ge=1, le=10**9)], "a whole number above 0, and at most a billion")
     repeats = fields.take("return_documents", bool, "true or false")
     inputs = [Raw(msgspec.json.encode([Raw(query), document])) for document in documents]
     return inputs, Asked("rerank", model, most=top, documents=documents if repeats else None)

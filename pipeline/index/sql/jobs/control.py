@@ -20,6 +20,7 @@ from pipeline.index.sql.jobs.ids import number_and_token
 from pipeline.index.sql.jobs.quotas import Quotas
 from pipeline.index.sql.task_kinds import Kind
 from pipeline.index.sql.transaction import Transaction
+from pipeline.index.sql.workers.runners import RunnerNames
 
 _CHECK_EVERY = 0.25
 _FIND = "SELECT id, total, phase, stage_list, queue_timeout, team FROM jobs WHERE id = ? AND token = ? /* FOR UPDATE */"
@@ -41,6 +42,7 @@ _Found: TypeAlias = tuple[int, int, int, int, float, int]
 class SqlJobControl:
     def __init__(self, db: Database) -> None:
         self._db = db
+        self._named = RunnerNames(db).named
         self._check_at = float("-inf")
 
     def check_storage(self) -> None:
@@ -118,7 +120,10 @@ class SqlJobControl:
             return []
         with Transaction(self._db) as tx:
             tx.summary_changed = False
-            return report_outbox.take(tx.db, most)
+            reports = report_outbox.take(tx.db, most)
+            for job in [job for own in reports if isinstance(own, LoggedJobs) for job in own.jobs]:
+                job.timings[:] = map(self._named, job.timings)
+        return reports
 
     def _catch_up(self) -> None:
         task_runner.catch_up(self._db)

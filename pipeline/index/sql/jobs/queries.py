@@ -35,6 +35,7 @@ from pipeline.index.sql.jobs.ids import number_and_token, number_of, public_id
 from pipeline.index.sql.summary import Summary
 from pipeline.index.sql.workers import registration
 from pipeline.index.sql.workers.queue import read_example
+from pipeline.index.sql.workers.runners import RunnerNames
 
 _BEGUN_BRANCHES = f"""
 CASE WHEN r.state = {State.SPLIT:d} AND r.stage = 0 THEN (
@@ -89,6 +90,7 @@ WHERE phase IN ({BRIEF}, {KEPT}, {OWING}) AND due > ? AND id % {_PRIME} * 623 % 
 class SqlQueries:
     def __init__(self, db: Database) -> None:
         self._db = db
+        self._named = RunnerNames(db).named
         self._stage_lists: dict[int, tuple[str, ...]] = {}
 
     def read(self, ids: Collection[str], most: int = sys.maxsize) -> list[Job]:
@@ -134,7 +136,12 @@ class SqlQueries:
                 params, function, webhook, outcome = options
                 texts = function or "", webhook or "", outcome or ""
                 return JobDetails(
-                    self._stages(stage_list), metadata, params or b"", *texts, [own for (own,) in timings], failed
+                    self._stages(stage_list),
+                    metadata,
+                    params or b"",
+                    *texts,
+                    [self._named(own) for (own,) in timings],
+                    failed,
                 )
         return None
 
@@ -231,12 +238,15 @@ class SqlQueries:
 
     def _results(self, rows: Sequence[Any]) -> dict[int, list[Result]]:
         results: dict[int, list[Result]] = defaultdict(list)
+        named: dict[bytes, bytes] = {}
         for job, stage, size, timings, failure, file, outcome in rows:
             if failure is not None:
                 outcome = msgspec.msgpack.decode(failure, type=Failure)
             elif file is not None:
                 outcome = SpooledValue(self._db.spool, file, outcome)
-            results[job].append(Result(stage, size, timings, outcome))
+            results[job].append(
+                Result(stage, size, named.get(timings) or named.setdefault(timings, self._named(timings)), outcome)
+            )
         return results
 
     def _jobs(self, rows: Sequence[Any], positions: dict[int, int], results: dict[int, list[Result]]) -> list[Job]:

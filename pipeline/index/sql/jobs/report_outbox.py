@@ -9,7 +9,6 @@ from collections.abc import Mapping
 
 import msgspec
 
-from pipeline.core import stage_timings
 from pipeline.core.job_records import LoggedJob, LoggedJobs
 from pipeline.core.records import Batch, Record, Report, Worker
 from pipeline.core.states import Failure
@@ -48,10 +47,10 @@ def add_runs(db: Database, now: float, worker: Worker, batch: Batch, report: Rep
 
 def add_to_log(db: Database, jobs: Mapping[int, tuple[str, str, int, float]]) -> None:
     """For jobs that end now: the id, the status, the team and the seconds of each, by its number."""
-    timings, metadata = defaultdict[int, list[bytes]](list), dict[int, bytes | None]()
+    timings, metadata = defaultdict[int, set[bytes]](set), dict[int, bytes | None]()
     for job, metadata[job], own in db.rows(_TO_LOG, (db.bound(jobs),)):
-        timings[job].append(own)
-    logged = [LoggedJob(*facts, metadata.get(job), stage_timings.largest(timings[job])) for job, facts in jobs.items()]
+        timings[job].add(own)
+    logged = [LoggedJob(*facts, metadata.get(job), list(timings[job])) for job, facts in jobs.items()]
     add(db, LoggedJobs(tuple(db.graph.names), logged))
 
 

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from pipeline.core import stage_timings
 from pipeline.core.file_references import File
 from pipeline.core.graph import Extent, Graph
-from pipeline.core.records import NO_OUTPUT, Batch, Outcome, Record, Report, Worker
+from pipeline.core.records import NO_OUTPUT, Batch, Outcome, Record, Report
 from pipeline.core.states import Delay, Failure, Flag, Loss
 from pipeline.index.sql import tasks
 from pipeline.index.sql.database import Database
@@ -28,14 +28,13 @@ class BatchCommit:
 
     _orders: Sequence[Any] = ()
 
-    def __init__(self, db: Database, worker: Worker, finished: Sequence[tuple[Batch, Report]]) -> None:
+    def __init__(self, db: Database, runner: int, finished: Sequence[tuple[Batch, Report]]) -> None:
         """Writes the large values of batches of one stage."""
         self._report, self.draft = report_limits.draft(db, _joined([report for _, report in finished]))
         self._records: list[Record] = []
         self._timings: list[bytes] = []
         self.waits: list[list[float]] = []
         """For each batch, how long each record had waited."""
-        line = stage_timings.line_for(worker.stage, worker.version, worker.name)
         for batch, report in finished:
             waits = [batch.claimed_at - record.since for record in batch.records]
             if min(waits) < 0:  # A concurrent transaction may have read the clock later, and committed sooner.
@@ -43,7 +42,7 @@ class BatchCommit:
             earlier = [record.timings for record in batch.records]
             if not db.graph.is_chain:
                 earlier = [stage_timings.filled(timings, batch.records[0].stage) for timings in earlier]
-            self._timings += stage_timings.extend(earlier, waits, report.seconds, report.load_seconds, line)
+            self._timings += stage_timings.extend(earlier, waits, report.seconds, report.load_seconds, runner)
             self._records += batch.records
             self.waits.append(waits)
         self._stage = self._records[0].stage

@@ -18,7 +18,7 @@ from pipeline.index.sql.jobs import deletion, report_outbox
 from pipeline.index.sql.jobs.stream_events import ChunkSenders
 from pipeline.index.sql.records import transitions
 from pipeline.index.sql.transaction import Transaction
-from pipeline.index.sql.workers import claiming, fair_shares, registration, report_limits
+from pipeline.index.sql.workers import claiming, fair_shares, registration, report_limits, runners
 from pipeline.index.sql.workers.batch_commit import BatchCommit
 from pipeline.index.sql.workers.claiming import PendingBatch
 from pipeline.index.sql.workers.direct_dispatch import Offers
@@ -41,6 +41,7 @@ class SqlQueue:
         self._fair_shares = [FairShares() for _ in db.stages]
         self._senders: dict[tuple[str, int], ChunkSenders] = {}
         """By worker and claim."""
+        self._runners: dict[str, int] = {}
         self._counted_until: dict[str, float] = {}
         self._counted_as: dict[str, object] = {}
         """Each worker's state and functions, as the summary has them."""
@@ -57,9 +58,11 @@ class SqlQueue:
             self._db.rows("INSERT INTO supervisors VALUES (?, ?) ON CONFLICT DO NOTHING", (worker.supervisor, tx.now))
             if schemas is not None:
                 self._db.rows(_PUBLISH, (worker.stage, schemas))
+            runner = runners.number_for(self._db, worker)
             self._db.claims.start_lease(worker.name)
             registration.recount(tx)
         self._counted_as[worker.name] = worker.state, worker.functions
+        self._runners[worker.name] = runner
         self._offers.forget(worker)
         self._senders = {key: senders for key, senders in self._senders.items() if key[0] != worker.name}
         self._undelivered.pop(worker.name, None)
@@ -92,7 +95,7 @@ class SqlQueue:
             # A record that one of the claims lost has come back in another.
             self.exchange(worker, finished[:1], None, 0)
             return self.exchange(worker, finished[1:], then, most)
-        commit = BatchCommit(db, worker, finished) if finished else None
+        commit = BatchCommit(db, self._runners.get(worker.name, 0), finished) if finished else None
         streams = [self._senders.get((worker.name, batch.number)) for batch, _ in finished] if self._senders else []
         if commit is None and db.jobs_with_tasks:
             task_runner.catch_up(db, steps=1)
@@ -130,7 +133,11 @@ class SqlQueue:
             chunks, report = report_limits.limit_chunks(chunks, report, senders.sent, db.most_streamed)
         db.disk_space.for_outputs(sum(len(chunk.data or b"") for chunk in chunks), db.clock())
         has_endings = any(outcome is not None for outcome in report.outcomes)
-        commit = BatchCommit(db, worker, [(batch, report)]) if has_endings or report.files else None
+        commit = (
+            BatchCommit(db, self._runners.get(worker.name, 0), [(batch, report)])
+            if has_endings or report.files
+            else None
+        )
         with Transaction(db, commit.draft if commit else None, loads=False) as tx:
             db.claims.require_lease(worker.name)
             if commit is not None:

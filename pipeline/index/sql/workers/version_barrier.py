@@ -15,15 +15,16 @@ def hold(db: Database, supervisor: str) -> int:
         return len(db.claims.held(0)) + sum(load.records + load.delayed for load in later) + has_tasks
 
 
-def release(db: Database, supervisor: str, changed: Mapping[str, str]) -> list[str]:
+def release(db: Database, supervisor: str, changed: Mapping[str, tuple[str, str]]) -> list[str]:
     with Transaction(db, scope=Scope.ALL) as tx:
         workers = [own for own in registration.read(db) if own.is_remote or own.supervisor != supervisor]
         lagging: list[str] = []
         for stage, (name, load) in enumerate(zip(db.graph.names, tx.summary.loads, strict=True)):
             load.held_by = None
             if name in changed:
-                old = {worker.version for worker in workers if worker.stage == stage} - {changed[name]}
-                load.barred, load.open_offer = tuple(sorted(old.union(load.barred) - {changed[name]})), None
+                before, new = changed[name]
+                old = {worker.version for worker in workers if worker.stage == stage} - {new}
+                load.barred, load.open_offer = tuple(sorted({before, *old, *load.barred} - {new})), None
                 lagging += [name] * bool(old)
         tx.wakeups.update(range(len(db.stages)))
     return lagging
