@@ -1,10 +1,13 @@
 """Files of requests, from their upload to the files of their results."""
 
 import codecs
+import contextlib
 import json
+import sqlite3
 
 import openai
 import pytest
+from msgspec import msgpack
 
 from tests.http.harness import unique
 from tests.http.openai.models import EMBEDDINGS, all_ready, client_of, embed, refused, write_models
@@ -233,3 +236,22 @@ def test_the_batch_of_a_team_that_is_removed_stops(serve):
         write_folder(server.folder, config=config)
         assert run_command("reload", server.folder).returncode == 0
         assert lines_of(plain, ended(plain, batch).error_file_id)[-1]["response"]["status_code"] == 403
+
+
+@pytest.mark.sqlite_only
+def test_a_batch_whose_day_is_over_accounts_for_every_line(serve):
+    server = serve(EMBEDDINGS, config=LONE)
+    with client_of(server) as client:
+        batch = start(client, [line(0, "refuse"), *(line(n, "hold long") for n in range(16, 2500))])
+        server.wait_until_held("long")
+    server.kill()
+    with contextlib.closing(sqlite3.connect(server.folder / ".pipeline/index.db")) as index, index:
+        [(stored,)] = index.execute("SELECT content FROM file_runs")
+        index.execute(
+            "UPDATE file_runs SET content = ?", [msgpack.encode(msgpack.decode(stored) | {"expires_at": 1.0})]
+        )
+    with client_of(serve()) as client:
+        batch = ended(client, batch)
+        errors = lines_of(client, batch.error_file_id)
+    assert (batch.status, len(errors)) == ("expired", 2485)
+    assert {own["error"]["code"] for own in errors[1:]} == {"batch_expired"}
