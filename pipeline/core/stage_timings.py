@@ -93,13 +93,14 @@ def largest(all_timings: Iterable[bytes]) -> bytes:
     return _union(*{lines for lines, _ in pairs}) + _largest([entries for _, entries in pairs])
 
 
-def runs_in(timings: bytes) -> Sequence[Run]:
-    return _runs(_split(timings)[0])
+def runs_in(timings: bytes, stages: int) -> Sequence[Run]:
+    """The collecting of parts after the last stage has an entry too, but runs no predictor."""
+    return [run for run in _runs(_split(timings)[0]) if run[0] < stages]
 
 
-def version_of(timings: bytes) -> str:
+def version_of(timings: bytes, stages: int) -> str:
     """One text for the versions of all the stages that it has passed."""
-    return _version(_split(timings)[0])
+    return _version(_split(timings)[0], stages)
 
 
 def joined_versions(by_stage: Iterable[Iterable[str]]) -> str:
@@ -156,8 +157,8 @@ def _versions(lines: bytes, stages: int) -> list[tuple[str, ...]]:
 
 
 @lru_cache(maxsize=256)
-def _version(lines: bytes) -> str:
-    return joined_versions(_versions(lines, max([stage + 1 for stage, _, _ in _runs(lines)], default=0)))
+def _version(lines: bytes, stages: int) -> str:
+    return joined_versions(_versions(lines, stages))
 
 
 @lru_cache(maxsize=256)

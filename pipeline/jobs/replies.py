@@ -97,7 +97,7 @@ def in_full(job: Job, prefix: str, *, tracebacks: bool = False) -> JobReply:
             outputs.append(value_of(outcome, job.id, prefix))
     reply.stages = visits([result.timings for result in job.results], job.stages)
     if len(outputs) > 1 and _is_mixed(reply.stages):
-        reply.versions = [version_of(result.timings) for result in job.results]
+        reply.versions = [version_of(result.timings, len(job.stages)) for result in job.results]
     return reply
 
 
@@ -122,7 +122,7 @@ class PiecewiseReply:
         items, media_type = [], self._media_type
         for index, result in enumerate(results, start):
             self._timings = largest_of_two(self._timings, result.timings)
-            self._versions.append(version_of(result.timings))
+            self._versions.append(version_of(result.timings, len(self._job.stages)))
             self.failures += isinstance(outcome := result.outcome, Failure)
             value = None if isinstance(outcome, Failure) else value_of(outcome, self._job.id, self._prefix)
             paths: list[tuple[Any, ...]] = []

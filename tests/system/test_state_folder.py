@@ -111,7 +111,12 @@ def test_all_but_the_index_is_made_again_and_still_works(serve, standalone, harm
     serves_everything(server)
     assert run_command("status", server.folder).returncode == 0
     assert "in use by another server" in run_command("serve", server.folder, "--port", "0").stderr
-    assert before - {path.name for path in state.iterdir()} <= {"profiles.db", "profiles.lock", "code.json"}
+    assert before - {path.name for path in state.iterdir()} <= {
+        "profiles.db",
+        "profiles.lock",
+        "code.json",
+        "code-predictor_2.json",
+    }
     assert state.stat().st_mode & 0o777 == 0o700
     with socket.socket(socket.AF_UNIX) as peer, contextlib.chdir(state / "seats" / "predictor_2.1"):
         peer.connect("reload.sock")

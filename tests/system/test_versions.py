@@ -276,3 +276,17 @@ def test_code_on_an_added_path_counts_and_a_bad_label_keeps_the_reload_out(serve
     assert "a label of at most 64" in command("reload", folder, status=1)
     command("rollback", folder)
     assert (answer(server), versions(server)) == ("x a", first)
+
+
+def test_an_input_that_is_split_or_ends_early_has_the_versions_of_the_stages_that_ran_it(serve):
+    first = """
+        from pipeline import Done, Many
+
+        def predictor(inputs):
+            return [{"many": Many(["a", "b"]), "done": Many([Done("a")]), "none": Many([])}[text] for text in inputs]
+    """
+    server = serve(first, stage("b"), stage("c"))
+    for text, count in (("many", 3), ("done", 1), ("none", 1)):
+        assert [own["versions"] for own in server.predict([text])["stages"]] == [
+            [own] for own in versions(server)[:count]
+        ]

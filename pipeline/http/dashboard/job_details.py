@@ -35,7 +35,7 @@ class Details(Struct):
 def details_of(jobs: Jobs, id: str) -> Details | None:
     if (found := jobs.details(id, _MOST_FAILED)) is None:
         return None
-    runs = sorted({run for timings in found.timings for run in runs_in(timings)})
+    runs = sorted({run for timings in found.timings for run in runs_in(timings, len(found.stages))})
     return Details(
         decode_portable(found.params) if found.params else None,
         found.metadata and msgspec.json.decode(found.metadata),

@@ -133,4 +133,4 @@ def test_a_gathered_input_names_every_version_that_ran_one_of_its_parts(rig):
         (("v1", "v?2?"), 1),
         (("unknown",), 1),
     ]
-    assert [worker for stage, _, worker in stage_timings.runs_in(result.timings) if stage == 1] == ["w0", "w2", "w1"]
+    assert [worker for stage, _, worker in stage_timings.runs_in(result.timings, 3) if stage == 1] == ["w0", "w2", "w1"]
