@@ -186,6 +186,7 @@ def test_every_job_ends_after_the_whole_server_is_killed(company):
     folders = [company.write(name, FIRST) for name in "ab"]
     company.list("a", "b")
     server = company.serve()
+    server.http.headers["Connection"] = "close"  # A connection can outlast the process that is killed by a moment.
     places = [
         server.http.post(f"/pipelines/{name}/jobs", json={"inputs": [{"hold": name}]}).headers["location"]
         for name in "ab"
