@@ -62,8 +62,10 @@ def rest_of(output: Any, error: dict[str, Any] | None, version: str, has_nan: bo
     return b'"output":%b%b' % (_encode(output), end) if error is None else b'"error":%b%b' % (_encode(error), end)
 
 
-def has_nan(row: Row) -> bool:
+def has_nan(start: bytes, row: Row) -> bool:
     """Or an infinity. Its line shows either as null, so `--reuse` could take it for another input."""
+    if b"null" not in start:
+        return False
     try:
         json.dumps(row.input, allow_nan=False, default=str, skipkeys=True)
     except ValueError:

@@ -35,7 +35,7 @@ class Reuse:
         if not found or row.problem is not None:
             return None
         start = result_lines.opening(number, row)
-        return None if b"null" in start and result_lines.has_nan(row) else start + found[0]
+        return None if result_lines.has_nan(start, row) else start + found[0]
 
     def close(self) -> None:
         self._table.close()

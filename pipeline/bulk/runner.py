@@ -254,7 +254,7 @@ class _Run:
 
     def _line(self, client: BaseClient, number: int, row: Row, output: Any, version: str) -> bytes:
         start = result_lines.opening(number, row)
-        has_nan = b"null" in start and result_lines.has_nan(row)
+        has_nan = result_lines.has_nan(start, row)
         line = result_lines.line_of(start, output, version, has_nan=has_nan)
         if line.find(b"/files/", len(start)) < 0:
             return line

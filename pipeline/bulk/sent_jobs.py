@@ -6,8 +6,7 @@ from pathlib import Path
 
 import msgspec
 
-from pipeline.client.errors import InputError
-from pipeline.client.map_rows import Outcome, outcomes_of
+from pipeline.client.map_rows import Outcome, successes_of
 from pipeline.client.synchronous import BaseClient
 
 
@@ -31,9 +30,8 @@ class SentJobs:
                     id, rows = msgspec.json.decode(line, type=tuple[str, list[int]])
                 except msgspec.DecodeError:
                     continue
-                for row, (output, version) in zip(
-                    rows, outcomes_of(client, id) if rows[-1] > done else (), strict=False
-                ):
-                    if row > done and not isinstance(output, InputError) and is_current(version):
-                        outcomes[row] = output, version
+                successes = successes_of(client, id) if rows[-1] > done else {}
+                for index, (output, version) in successes.items():
+                    if rows[index] > done and is_current(version):
+                        outcomes[rows[index]] = output, version
         return outcomes

@@ -5,7 +5,7 @@ from collections.abc import Callable, Generator, Iterator
 from typing import Any, TypeAlias
 
 from pipeline.client.calls import LONGEST_WAIT
-from pipeline.client.errors import InputError, Refused
+from pipeline.client.errors import Refused
 from pipeline.client.io_steps import Backend, Plan
 from pipeline.client.map import Group, Mapper
 from pipeline.client.map_window import MOST_AHEAD
@@ -26,18 +26,18 @@ def map_rows(
     return client._map(_RowMapper(client._backend, options, on_sent), inputs)
 
 
-def outcomes_of(client: BaseClient, id: str) -> list[Outcome]:
-    """Waits for a job that an earlier run sent. If it is gone, there are none."""
+def successes_of(client: BaseClient, id: str) -> dict[int, Outcome]:
+    """Waits for a job that an earlier run sent, and gives them by their index. If it is gone, there are none."""
     try:
         while not (job := client._run(client._backend.get(id, LONGEST_WAIT, math.inf)).job).has_ended:
             pass
     except Refused as refusal:
         if refusal.status != 404:
             raise
-        return []
-    errors = {own.index: InputError(own.index, own.stage, own.code, own.message) for own in job.errors}
-    outputs = [errors.get(index, output) for index, output in enumerate(job.outputs or ())]
-    return list(zip(outputs, _versions(job), strict=True))
+        return {}
+    failed = {error.index for error in job.errors}
+    outcomes = enumerate(zip(job.outputs or (), _versions(job), strict=True))
+    return {index: outcome for index, outcome in outcomes if index not in failed}
 
 
 class _RowMapper(Mapper):
