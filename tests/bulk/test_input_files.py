@@ -164,7 +164,7 @@ def test_a_bad_row_costs_only_itself(read):
         ("a.csv", "text\nこんにちは\n".encode("shift_jis"), [], "Name its --encoding"),
         ("a.csv", "text\né\n".encode() + "é\nà\n".encode("cp1252"), [], "Name its --encoding"),
         ("a.csv", TABLE.encode("utf-16")[:-1], [], "cut short"),
-        ("a.csv.gz", gzip.compress(TABLE.encode())[:-9], [], "cut short"),
+        ("a.csv.gz", gzip.compress(TABLE.encode(), mtime=0)[:-9], [], "cut short"),
         ("a.csv", b"PK\x03\x04...", [], "a workbook"),
         ("a.txt", random.Random(0).randbytes(5000), [], "put them in a folder"),
         ("a.dat", "a\n", [], "give --format"),

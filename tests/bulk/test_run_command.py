@@ -168,7 +168,7 @@ def test_it_goes_on_from_a_cut_at_any_byte(place):
         assert place.seen == sorted(["é", "bad", "c"][whole[:cut].count(b"\n") :])
 
 
-@pytest.mark.parametrize("retrying", [False, True])
+@pytest.mark.parametrize("retrying", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_killed_again_and_again_it_misses_and_doubles_no_row(place, retrying):
     chance, flags = random.Random(0), ["--params", '{"times": 300}', *["--retry-failed"] * retrying]
     rows = [f"bad-{retrying}" if retrying and number % 2 else f"row {number}" for number in range(1500)]
@@ -347,6 +347,7 @@ def test_slips_in_the_flags_leave_nothing_behind(place):
     assert os.listdir(place.folder) == ["rows.txt"]
 
 
+@pytest.mark.slow
 def test_without_a_server_it_survives_an_interrupt_and_shows_progress(tmp_path):
     folder = write_folder(tmp_path / "model", MODEL, config=CONFIG)
     rows = [*map(str, range(200)), "hold", "z"]

@@ -9,6 +9,7 @@ from tests.client.model import FIRST
 from tests.served import PATIENCE, write_folder
 
 
+@pytest.mark.slow
 def test_a_retry_waits_for_room(tmp_path):
     folder = write_folder(tmp_path, FIRST, config={"limits": {"queued": 1}})
     with ThreadPoolExecutor(1) as pool, Pipeline(folder, log=None) as pipeline:

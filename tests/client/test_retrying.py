@@ -128,6 +128,7 @@ def test_map_sends_a_job_again_if_it_was_forgotten(server, monkeypatch):
         assert list(outputs) == list(range(1, 100))
 
 
+@pytest.mark.slow
 def test_every_call_rides_out_a_restart(serve):
     first = serve(FIRST, config={"stages": {"default": {"batch_size": 16}}})
     with contextlib.closing(Proxy(first)) as proxy, Client(proxy.url) as client, ThreadPoolExecutor(3) as pool:

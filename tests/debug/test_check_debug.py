@@ -12,6 +12,7 @@ import sys
 import psutil
 import pytest
 
+from tests.cli.here import run_here
 from tests.served import COMMAND, ECHO, PATIENCE, environment, is_gone, run_command, until, write_folder
 
 STOPS = """
@@ -105,11 +106,14 @@ def test_a_graph_is_followed_by_both_kinds_of_check(tmp_path):
     checked = run_command("check", tmp_path, env=environment(PYTHONBREAKPOINT="0"))
 
     assert outputs(ran) == [{"predictor_2": 8, "input": 4}]
+    assert checked.returncode == 0
+    assert "predictor_2 (after predictor_1): ok, returned 2" in checked.stdout, "PYTHONBREAKPOINT must be heeded"
     assert "predictor_3 (after predictor_1): loaded, but not called" in checked.stdout
     assert "predictor_4 (after predictor_2, predictor_3, input): ok, returned {" in checked.stdout
     assert "The example did not reach every stage" in checked.stdout
 
 
+@pytest.mark.slow
 def test_each_stage_has_its_own_variables_and_its_own_copy_of_the_folders_modules(tmp_path):
     tells = """
         import os, threading, time
@@ -158,10 +162,27 @@ def test_a_failure_has_its_traceback_and_spares_the_other_inputs(tmp_path):
     [
         ("def predictor(inputs):\n    return inputs[:1]", [], "returned 1 output for 2 inputs"),
         ("import absent", [], "predictor_1.py failed to load: ModuleNotFoundError"),
-        ("import sys\ndef predictor(inputs):\n    sys.exit(0)", [], "predictor_1 ended its worker with sys.exit(0)"),
-        ("def predictor(inputs: list[int]):\n    return inputs", ["--input", '"one"'], "Expected `int`, got `str`"),
-        (ECHO, ["--function", "absent"], "no stage defines a function 'predictor_absent'"),
-        ("import pipeline\ndef predictor(inputs):\n    raise pipeline.Retry(9)", [], "queue_timeout of 0.2 s"),
+        pytest.param(
+            "import sys\ndef predictor(inputs):\n    sys.exit(0)",
+            [],
+            "predictor_1 ended its worker with sys.exit(0)",
+            marks=pytest.mark.slow,
+        ),
+        pytest.param(
+            "def predictor(inputs: list[int]):\n    return inputs",
+            ["--input", '"one"'],
+            "Expected `int`, got `str`",
+            marks=pytest.mark.slow,
+        ),
+        pytest.param(
+            ECHO, ["--function", "absent"], "no stage defines a function 'predictor_absent'", marks=pytest.mark.slow
+        ),
+        pytest.param(
+            "import pipeline\ndef predictor(inputs):\n    raise pipeline.Retry(9)",
+            [],
+            "queue_timeout of 0.2 s",
+            marks=pytest.mark.slow,
+        ),
     ],
 )
 def test_what_cannot_pass_ends_with_one_line_and_status_1(tmp_path, source, flags, words):
@@ -183,7 +204,7 @@ def test_what_cannot_pass_ends_with_one_line_and_status_1(tmp_path, source, flag
     ],
 )
 def test_a_wrong_command_line_is_refused_before_anything_loads(tmp_path, flags, words):
-    ran = run_command("check", write_folder(tmp_path, "print('loading')"), *flags)
+    ran = run_here("check", write_folder(tmp_path, "print('loading')"), *flags)
 
     assert (ran.returncode, ran.stdout, words in ran.stderr) == (2, "", True)
 
@@ -200,8 +221,12 @@ def test_with_nothing_to_run_it_loads_the_stages_and_says_how_to_call_them(tmp_p
     [
         (STOPS, b"q\n"),
         (STOPS, b"\x03"),
-        ("breakpoint()\n" + ECHO, b"q\n"),
-        ("import time\ndef predictor(inputs):\n    print('(Pdb) ')\n    time.sleep(600)", b"\x03"),
+        pytest.param("breakpoint()\n" + ECHO, b"q\n", marks=pytest.mark.slow),
+        pytest.param(
+            "import time\ndef predictor(inputs):\n    print('(Pdb) ')\n    time.sleep(600)",
+            b"\x03",
+            marks=pytest.mark.slow,
+        ),
     ],
     ids=["quit", "ctrl-c at the prompt", "quit while loading", "ctrl-c in a call"],
 )
@@ -238,6 +263,7 @@ def test_at_a_terminal_quit_and_ctrl_c_end_it_and_leave_nothing(tmp_path, source
     assert not list(temporary.iterdir())
 
 
+@pytest.mark.slow
 def test_a_breakpoint_in_a_server_names_the_command_which_leaves_that_server_alone(serve):
     stops = """
         import pdb
@@ -256,11 +282,7 @@ def test_a_breakpoint_in_a_server_names_the_command_which_leaves_that_server_alo
     assert (server.http.get("/jobs").json(), server.stages()[0]["totals"], server.worker(0)) == before
 
 
-def test_a_plain_check_names_the_command_unless_the_user_has_chosen_what_a_breakpoint_does(tmp_path):
-    write_folder(tmp_path, STOPS, example=[1])
-
-    refused = run_command("check", tmp_path)
-    chosen = run_command("check", tmp_path, env=environment(PYTHONBREAKPOINT="0"))
+def test_a_plain_check_names_the_command_at_a_breakpoint(tmp_path):
+    refused = run_command("check", write_folder(tmp_path, STOPS, example=[1]))
 
     assert (refused.returncode, ADVICE in refused.stderr) == (1, True)
-    assert (chosen.returncode, "ok, returned 2" in chosen.stdout) == (0, True)

@@ -97,7 +97,7 @@ if sys.argv[2] == "stay":
 """
 
 
-@pytest.mark.parametrize("ending", ["exit", "stay"])
+@pytest.mark.parametrize("ending", ["exit", pytest.param("stay", marks=pytest.mark.slow)])
 def test_a_plain_script_survives_an_interrupt_and_takes_the_stages_with_it(tmp_path, ending):
     folder, scratch = write_folder(tmp_path / "model", FIRST), tmp_path / "scratch"
     scratch.mkdir()
