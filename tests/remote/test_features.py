@@ -4,7 +4,8 @@ import socket
 
 import pytest
 
-from tests.served import PATIENCE, run_command, until
+from tests.cli.here import run_here
+from tests.served import PATIENCE, until
 from tests.workers import KEY, states, wait_for_workers
 
 pytestmark = pytest.mark.slow
@@ -55,7 +56,7 @@ def test_ranks_gather_finalize_faults_and_a_reload(serve, standalone):
     assert server.result(server.submit(["d"]))["outputs"] == ["old d"]
     until(lambda: ["old d"] in worker.notes("finalized"))
     (worker.folder / "predictor_2.py").write_text(GATHERING.replace("old", "new"))
-    assert run_command("reload", worker.folder).returncode == 0
+    assert run_here("reload", worker.folder).returncode == 0
     assert server.result(server.submit(["e"]))["outputs"] == ["new e"]
     assert worker.stop() == 0
     until(lambda: states(server, 1) == [])

@@ -70,6 +70,7 @@ def notices(server):
     return "\n".join(notice["text"] for notice in server.http.get("/notices").json()["notices"])
 
 
+@pytest.mark.slow
 def test_inputs_wait_for_a_worker_with_a_full_disk_or_go_to_a_sound_one(serve, standalone, disk):
     server = start(serve)
     env = {"PIPELINE_WORKER_KEY": KEY, "PIPELINE_STATE": str(disk.path / "state")}
@@ -97,6 +98,7 @@ def set_modes(folder, mode):
             os.chmod(path, mode)
 
 
+@pytest.mark.slow
 def test_inputs_leave_a_worker_whose_state_folder_is_read_only(serve, standalone, program):
     server, dropped = start(serve), "-dac_override,-dac_read_search"  # Root would ignore the modes.
     launcher = [program("setpriv"), f"--bounding-set={dropped}", f"--inh-caps={dropped}"] * (os.geteuid() == 0)

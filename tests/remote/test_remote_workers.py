@@ -11,6 +11,7 @@ import pytest
 from websockets.exceptions import ConnectionClosed, InvalidStatus
 from websockets.sync.client import connect
 
+from tests.cli.here import run_here
 from tests.served import COMMAND, ECHO, PATIENCE, environment, is_gone, run_command, until
 from tests.workers import KEY, port_of, standalone_in, states, wait_for_workers
 
@@ -29,7 +30,7 @@ def predictor(inputs):
 FAR = """
 import ctypes, hashlib, os, tempfile
 from pathlib import Path
-import numpy, pipeline, probe
+import pipeline, probe
 
 probe.note("loads", os.getpid())
 
@@ -45,6 +46,7 @@ def one(x):
             probe.note("native", 1)
             ctypes.PyDLL(None).sleep(x["native"])
         if "array" in x:
+            import numpy
             return numpy.arange(x["array"], dtype="int64")
         if "die" in x:
             os._exit(9)
@@ -76,19 +78,19 @@ def predictor_endless(inputs):
 LAST = "def predictor(inputs):\n    return [int(x.sum()) if hasattr(x, 'sum') else x for x in inputs]\n"
 
 
-def settings(**own):
-    return {"worker_keys": [KEY], "stages": {"predictor_2": {"workers": 0, **own}}}
+def settings(stage, **own):
+    return {"worker_keys": [KEY], "stages": {stage: {"workers": 0, **own}}}
 
 
-def start(serve, *predictors, example=("a",), **own):
-    server = serve(*predictors or (ECHO, FAR), example=list(example), config=settings(**own), ready=False)
+def start(serve, *later, **own):
+    server = serve(FAR, *later, config=settings("predictor_1", **own), ready=False)
     server.wait_for_log("ready at")
     return server
 
 
 @pytest.fixture(scope="module")
 def pair(serve_for_module, tmp_path_factory):
-    config = settings(attempts=1) | {"api_keys": ["api-key"], "root_path": "/ml/a"}
+    config = settings("predictor_2", attempts=1) | {"api_keys": ["api-key"], "root_path": "/ml/a"}
     server = serve_for_module(FIRST, FAR, LAST, example=["a"], config=config, ready=False)
     server.http.headers["Authorization"] = "Bearer api-key"
     server.wait_for_log("leaving predictor_2 to `pipeline worker")
@@ -212,19 +214,19 @@ def test_with_no_worker_keys_the_door_is_shut(serve):
 
 def test_it_reconnects_with_its_model_loaded_and_a_late_finish_does_not_count(serve, standalone, tcp_proxy):
     server = start(serve, attempts=1)
-    wire, folder = tcp_proxy(server), standalone.copy(server, "predictor_2")
+    wire, folder = tcp_proxy(server), standalone.copy(server, "predictor_1")
     (folder / "config.yaml").write_text("drain: 1h")
-    worker = standalone.remote(server, "predictor_2", url=f"ws://127.0.0.1:{wire.port}", folder=folder)
+    worker = standalone.remote(server, "predictor_1", url=f"ws://127.0.0.1:{wire.port}", folder=folder)
     id = server.submit([{"hold": "gate"}])
     [pid] = worker.wait_until_held("gate")
     wire.cut()
-    until(lambda: server.stages()[1]["depth"] == 1)
+    until(lambda: server.stages()[0]["depth"] == 1)
     other = standalone.remote(
-        server, "predictor_2", "--no-reconnect", url=f"unix:{server.folder}/.pipeline/workers.sock"
+        server, "predictor_1", "--no-reconnect", url=f"unix:{server.folder}/.pipeline/workers.sock"
     )
     [other_pid] = other.wait_until_held("gate")
     worker.release("gate")
-    wait_for_workers(server, 1, 2)
+    wait_for_workers(server, 0, 2)
     assert server.job(id)["status"] == "running"
     other.release("gate")
     assert server.result(id)["outputs"] == [other_pid]
@@ -241,36 +243,39 @@ def test_it_reconnects_with_its_model_loaded_and_a_late_finish_does_not_count(se
     assert worker.stop() == 0  # Long before the drain's end.
 
 
+@pytest.mark.slow
 def test_other_settings_on_the_server_start_the_workers_again(serve, standalone):
     server = start(serve)
-    worker = standalone.remote(server, "predictor_2", url=f"unix:{server.folder}/.pipeline/workers.sock")
+    worker = standalone.remote(server, "predictor_1", url=f"unix:{server.folder}/.pipeline/workers.sock")
     assert server.result(server.submit(["a"]))["outputs"] == ["A"]
     assert server.stop() == 0
-    server = start(serve, ECHO, FAR, LAST)
+    server = start(serve, LAST)
     assert server.result(server.submit([{"array": 4}]))["outputs"] == [6]
-    assert "settings for predictor_2 have changed" in worker.log
+    assert "settings for predictor_1 have changed" in worker.log
 
 
+@pytest.mark.slow
 def test_workers_run_in_parallel_and_finish_their_batches_when_told_to_stop(serve, standalone):
     server = start(serve, batch_size=1)
-    folder = standalone.copy(server, "predictor_2")
-    (folder / "predictor_2.py").write_text(FAR + "# changed\n")
-    worker = standalone.remote(server, "predictor_2", "--workers", "2", "--ahead", "0", folder=folder)
-    server.wait_for_log("notice: worker .* has other code than the server in predictor_2.py")
-    first = wait_for_workers(server, 1, 2)[0]
+    folder = standalone.copy(server, "predictor_1")
+    (folder / "predictor_1.py").write_text(FAR + "# changed\n")
+    worker = standalone.remote(server, "predictor_1", "--workers", "2", "--ahead", "0", folder=folder)
+    server.wait_for_log("notice: worker .* has other code than the server in predictor_1.py")
+    first = wait_for_workers(server, 0, 2)[0]
     id = server.submit([{"hold": "gate"}] * 2)
     until(lambda: len(set(worker.notes("gate-held"))) == 2)
-    assert run_command("workers", "stop", first["id"], server.folder).returncode == 0
+    assert run_here("workers", "stop", first["id"], server.folder).returncode == 0
     worker.release("gate")
     assert worker.process.wait(PATIENCE) == 0
     assert sorted(server.result(id)["outputs"]) == sorted(worker.notes("gate-held"))
-    until(lambda: states(server, 1) == [])
+    until(lambda: states(server, 0) == [])
 
 
+@pytest.mark.slow
 def test_a_draining_server_waits_for_a_remote_batch_and_a_new_gateway_takes_over(serve, standalone):
     server = start(serve)
-    worker = standalone.remote(server, "predictor_2")
-    wait_for_workers(server, 1)
+    worker = standalone.remote(server, "predictor_1")
+    wait_for_workers(server, 0)
     [gateway] = [process for process in server.tree() if "gateway_process" in process.cmdline()]
     gateway.kill()
     id = server.submit([{"hold": "gate"}])
@@ -290,8 +295,8 @@ def test_over_tls_it_trusts_only_a_known_certificate(serve, standalone, tcp_prox
     (tls := ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)).load_cert_chain(certificate, key)
     server = start(serve)
     url = f"wss://127.0.0.1:{tcp_proxy(server, tls=tls).port}"
-    doubting = standalone.remote(server, "predictor_2", url=url)
-    standalone.remote(server, "predictor_2", "--ca-file", certificate, url=url)
+    doubting = standalone.remote(server, "predictor_1", url=url)
+    standalone.remote(server, "predictor_1", "--ca-file", certificate, url=url)
     assert doubting.process.wait(PATIENCE) == 1 and "is not trusted" in doubting.log
     assert server.result(server.submit(["a"]))["outputs"] == ["A"]
 
@@ -306,21 +311,22 @@ def test_it_waits_for_a_server_that_is_not_there_yet(standalone, tmp_path):
         assert worker.stop() == 0
 
 
+@pytest.mark.slow
 def test_a_killed_worker_leaves_no_process_and_its_successor_clears_up(serve, standalone):
     server = start(serve)
-    worker = standalone.remote(server, "predictor_2")
+    worker = standalone.remote(server, "predictor_1")
     id = server.submit([{"hold": "gate"}])
     worker.wait_until_held("gate")
     tree = worker.tree()
     worker.process.kill()
     until(lambda: all(map(is_gone, tree)))
-    seat = worker.folder / ".pipeline/seats/predictor_2.1"
+    seat = worker.folder / ".pipeline/seats/predictor_1.1"
     assert (seat / "relay.sock").is_socket()
     with contextlib.ExitStack() as stack:  # A stranger has the pid that the lock file names.
         stranger = stack.enter_context(subprocess.Popen(["cat"], stdin=subprocess.PIPE))
         (seat / "server.lock").write_text(str(stranger.pid))
         worker.release("gate")
-        successor = standalone.remote(server, "predictor_2", folder=worker.folder)
+        successor = standalone.remote(server, "predictor_1", folder=worker.folder)
         assert server.result(id)["status"] == "succeeded"
         assert successor.stop() == 0 and not is_gone(psutil.Process(stranger.pid))
     assert [path.name for path in seat.parent.glob("*/*.sock")] == []
@@ -329,11 +335,11 @@ def test_a_killed_worker_leaves_no_process_and_its_successor_clears_up(serve, st
 @pytest.mark.slow
 def test_silence_loses_the_batch_but_a_busy_model_does_not(serve, standalone, tcp_proxy):
     server = start(serve, batch_size=1, attempts=1)
-    busy = standalone.remote(server, "predictor_2")
+    busy = standalone.remote(server, "predictor_1")
     long = server.submit([{"native": SILENT_SECONDS + 10}])
     until(lambda: busy.notes("native"))
     wire = tcp_proxy(server)
-    silent = standalone.remote(server, "predictor_2", url=f"ws://127.0.0.1:{wire.port}")
+    silent = standalone.remote(server, "predictor_1", url=f"ws://127.0.0.1:{wire.port}")
     id = server.submit([{"hold": "gate"}])
     silent.wait_until_held("gate")
     wire.is_silent = True
@@ -341,7 +347,7 @@ def test_silence_loses_the_batch_but_a_busy_model_does_not(serve, standalone, tc
     server.wait_for_log("it was silent for")
     busy.wait_until_held("gate")
     wire.is_silent = False
-    wait_for_workers(server, 1, 2)
+    wait_for_workers(server, 0, 2)
     assert server.job(id)["status"] == "running"
     busy.release("gate")
     assert server.result(id)["outputs"] == server.result(long)["outputs"] == busy.notes("loads")

@@ -34,15 +34,14 @@ def predictor_chunks(inputs):
 
 
 @pytest.fixture
-def linked(serve, standalone, tcp_proxy):
-    def start(rate, *flags, workers=1):
+def linked(serve, standalone, tcp_proxy, tmp_path):
+    def start(rate, *flags, name="model"):
         own = {"workers": 0, "attempts": 1, "timeout": 1, "batch_size": 1}
-        server = serve(ECHO, FAR, config={"worker_keys": [KEY], "stages": {"predictor_2": own}}, ready=False)
+        config = {"worker_keys": [KEY], "stages": {"predictor_2": own}}
+        server = serve(ECHO, FAR, config=config, folder=tmp_path / name, ready=False)
         wire = tcp_proxy(server)
-        worker = standalone.remote(
-            server, "predictor_2", "--workers", str(workers), *flags, url=f"ws://127.0.0.1:{wire.port}"
-        )
-        wait_for_workers(server, 1, workers)
+        worker = standalone.remote(server, "predictor_2", *flags, url=f"ws://127.0.0.1:{wire.port}")
+        wait_for_workers(server, 1)
         wire.rate = rate
         return server, worker
 
@@ -57,22 +56,23 @@ def test_fetching_a_file_and_sending_chunks_do_not_use_up_the_timeout(linked):
     assert server.metric("pipeline_worker_restarts_total") == 0
 
 
-@pytest.mark.parametrize("kind", ["value in", "file in", "value out"])
-def test_a_megabyte_crosses_at_50_kb_a_second(linked, kind):
-    server, worker = linked(50_000)
-    if kind == "file in":
-        id = server.http.post("/jobs", files=[("inputs", ("in.bin", random.randbytes(1_200_000)))]).json()["id"]
-    else:
-        id = server.submit(["x" * 1_200_000 if kind == "value in" else 1_200_000])
-    assert server.result(id)["outputs"] == ["x" * 1_200_000 if kind == "value out" else 1_200_000]
-    assert worker.notes("calls") == [1] and "no connection" not in worker.log
+def test_a_megabyte_crosses_at_50_kb_a_second_as_a_value_or_a_file_in_either_direction(linked):
+    """The four cross at the same time, but each on a link of its own, which no other traffic keeps alive."""
+    links = [linked(50_000, name=name) for name in ("value-in", "file-in", "value-out", "file-out")]
+    value_in, file_in, value_out, file_out = servers = [server for server, _ in links]
+    ids = [
+        value_in.submit(["x" * 1_200_000]),
+        file_in.http.post("/jobs", files=[("inputs", ("in.bin", random.randbytes(1_200_000)))]).json()["id"],
+        value_out.submit([1_200_000]),
+        file_out.submit(["file"]),
+    ]
 
+    jobs = [server.result(id) for server, id in zip(servers, ids, strict=True)]
 
-def test_an_output_file_of_a_megabyte_crosses_at_50_kb_a_second(linked):
-    server, worker = linked(50_000)
-    assert server.result(id := server.submit(["file"]))["status"] == "succeeded"
-    assert server.http.get(f"/jobs/{id}/outputs/0").content == bytes(range(250)) * 4800
-    assert worker.notes("calls") == [1] and "no connection" not in worker.log
+    assert [job["status"] for job in jobs] == ["succeeded"] * 4
+    assert [job["outputs"] for job in jobs[:3]] == [[1_200_000], [1_200_000], ["x" * 1_200_000]]
+    assert file_out.http.get(f"/jobs/{ids[3]}/outputs/0").content == bytes(range(250)) * 4800
+    assert [(worker.notes("calls"), "no connection" in worker.log) for _, worker in links] == [([1], False)] * 4
 
 
 def test_news_of_a_crash_arrives_behind_an_output_that_is_still_on_its_way(linked):
