@@ -3,6 +3,7 @@ import signal
 import pytest
 
 from tests.served import until
+from tests.system.calls.places import in_places
 
 COMMON = """
 import asyncio, os, threading, time, pipeline, probe
@@ -50,13 +51,19 @@ async def predictor(inputs):
 """
 )
 both_kinds = pytest.mark.parametrize("source", [THREADS, TASKS], ids=["threads", "tasks"])
+both_kinds_and_places = pytest.mark.parametrize(
+    ("start", "source"),
+    [("local", THREADS), ("local", TASKS), pytest.param("remote", THREADS, marks=pytest.mark.slow)],
+    ids=["local-threads", "local-tasks", "remote-threads"],
+    indirect=["start"],
+)
 
 
 def codes(job):
     return [error["code"] for error in job["errors"]]
 
 
-@both_kinds
+@both_kinds_and_places
 def test_calls_overlap_up_to_the_limit_and_each_has_its_own_outcome(start, source):
     server, worker = start(source, concurrency=4, batch_size=1, rate_limit="500/s")
     slow = server.submit(["hold a"] * 3)
@@ -79,6 +86,7 @@ def test_calls_overlap_up_to_the_limit_and_each_has_its_own_outcome(start, sourc
         assert server.result(slow)["status"] == "succeeded"
 
 
+@pytest.mark.slow
 def test_a_poison_input_among_200_calls_is_found_and_fails_alone(start):
     server, worker = start(TASKS, concurrency=200, batch_size=1, attempts=1)
     inputs = ["hold a"] * 120 + ["die b"] + ["hold a"] * 79
@@ -92,6 +100,7 @@ def test_a_poison_input_among_200_calls_is_found_and_fails_alone(start):
     assert codes(job) == ["worker_crashed"]
 
 
+@pytest.mark.slow
 def test_a_task_past_its_timeout_is_cancelled_and_the_worker_stays(start):
     server, worker = start(TASKS, concurrency=2, batch_size=2, timeout=0.5)
     job = server.predict(["x", "hold never"])
@@ -100,7 +109,8 @@ def test_a_task_past_its_timeout_is_cancelled_and_the_worker_stays(start):
     assert len(worker.notes("loads")) == 1
 
 
-@pytest.mark.parametrize("source", [THREADS, pytest.param(TASKS, marks=pytest.mark.slow)], ids=["threads", "tasks"])
+@pytest.mark.slow
+@both_kinds_and_places
 def test_a_call_that_hangs_costs_the_worker_but_no_other_input(start, source):
     server, worker = start(source, concurrency=3, batch_size=1, timeout=1, attempts=1)
     stuck = server.submit(["stick"])
@@ -128,6 +138,8 @@ def finalize(inputs, outputs):
 """
 
 
+@pytest.mark.both_indexes
+@in_places("local", "remote")
 def test_streams_files_and_finalize_work_in_calls_that_overlap(start):
     server, worker = start(FILES, concurrency=8)
     inputs = [str(number) for number in range(30)]

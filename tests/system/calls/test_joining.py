@@ -1,7 +1,10 @@
 import os
 import signal
 
+import pytest
+
 from tests.served import until
+from tests.system.calls.places import LOCAL_ON_BOTH_INDEXES, SLOW_REMOTE, in_places
 
 # An input runs until a file of its name exists.
 JOINING = """
@@ -55,6 +58,8 @@ def cancel(server, id):
     assert server.http.post(f"/jobs/{id}/cancel").status_code == 200
 
 
+@pytest.mark.both_indexes
+@in_places("local", "remote")
 def test_newcomers_join_up_to_the_batch_size_by_priority_and_leave_by_themselves(start):
     server, worker = start(JOINING, batch_size=2)
     long = running(server, worker, "long")
@@ -79,6 +84,7 @@ def test_newcomers_join_up_to_the_batch_size_by_priority_and_leave_by_themselves
     assert (inputs[:2], outputs[:2], len(inputs), len(outputs)) == (["long", "short"], ["LONG", "SHORT"], 5, 5)
 
 
+@pytest.mark.slow
 def test_nobody_joins_past_an_input_that_cannot_or_after_a_stop(start):
     server, worker = start(JOINING, batch_by=["tone"])
     for number, fields in enumerate([{"function": "other"}, {"params": {"tone": "low"}}]):
@@ -95,6 +101,7 @@ def test_nobody_joins_past_an_input_that_cannot_or_after_a_stop(start):
     assert worker.process.wait(30) == 0
 
 
+@in_places(LOCAL_ON_BOTH_INDEXES, SLOW_REMOTE)
 def test_a_bad_newcomer_fails_alone(start):
     server, worker = start(JOINING, attempts=1)
     for x, code, words in [
@@ -119,6 +126,7 @@ def test_a_bad_newcomer_fails_alone(start):
             assert "reset" in [kind for kind, _, _ in events]
 
 
+@pytest.mark.slow
 def test_the_timeout_bounds_each_input_and_not_the_call(start):
     server, worker = start(JOINING, timeout=1.5)
     first = running(server, worker, "first")

@@ -5,6 +5,8 @@ import itertools
 import pytest
 
 from tests.served import until
+from tests.system.calls.places import LOCAL_ON_BOTH_INDEXES, SLOW_REMOTE, start_stage
+from tests.workers import standalone_in
 
 BUSY = """
 import ctypes, os, time, probe
@@ -33,13 +35,24 @@ def companions(server):
     return [process for process in server.tree() if "companion_process" in process.cmdline()]
 
 
-@pytest.fixture
-def busy(start):
-    """Starts a worker, and gives a function that submits inputs to run just after a long run of others."""
-    server, worker = start(BUSY, batch_size=1, attempts=1)
-    if worker is server:
+@pytest.fixture(scope="module", params=[LOCAL_ON_BOTH_INDEXES, SLOW_REMOTE])
+def stage(request, serve_for_module, tmp_path_factory):
+    root = tmp_path_factory.mktemp(request.param)
+    with standalone_in(root) as standalone:
+        server, worker = start_stage(
+            request.param, serve_for_module, standalone, BUSY, folder=root / "model", batch_size=1, attempts=1
+        )
         assert server.predict([1])["outputs"] == [[1]]
         assert not companions(server)
+        yield server, worker
+
+
+@pytest.fixture
+def busy(stage):
+    """Gives a worker that claims ahead, and a function that submits inputs to run just after a long run of others."""
+    server, worker = stage
+    assert server.predict([1])["outputs"] == [[1]]  # The test before may have ended the worker.
+    if worker is server and not companions(server):
         for _ in itertools.takewhile(lambda _: not companions(server), range(20)):
             server.predict(list(range(200)))
         assert companions(server)
@@ -67,7 +80,9 @@ def test_a_batch_held_ahead_honours_cancel_priority_and_queue_timeout(busy):
     assert worker.notes("calls")[-3:] == [["hold"], ["high"], ["low"]]
 
 
-@pytest.mark.parametrize(("bad", "code"), [("die", "worker_crashed"), ("oom", "out_of_memory")])
+@pytest.mark.parametrize(
+    ("bad", "code"), [("die", "worker_crashed"), pytest.param("oom", "out_of_memory", marks=pytest.mark.slow)]
+)
 def test_a_crash_costs_neither_the_batch_before_nor_the_one_held_ahead(busy, bad, code):
     server, worker, submit = busy
     calls = len(worker.notes("calls"))
@@ -78,14 +93,20 @@ def test_a_crash_costs_neither_the_batch_before_nor_the_one_held_ahead(busy, bad
     assert [x for [x] in worker.notes("calls")[calls:]] == [*range(100), bad, "after"]
 
 
+@pytest.mark.slow
 def test_a_model_that_keeps_the_gil_leaves_the_index_free(busy):
     server, worker, submit = busy
     first, after = submit("keep the GIL", "after")
     until(lambda: ["keep the GIL"] in worker.notes("calls"))
-    until(lambda: server.stages()[0]["running"] == 1 and server.job(after)["status"] == "queued")
-    assert server.http.post(f"/jobs/{first}/cancel").json()["outputs"][:100] == [[x] for x in range(100)]
+    stuck = server.worker(0)
+    try:
+        until(lambda: server.stages()[0]["running"] == 1 and server.job(after)["status"] == "queued")
+        assert server.http.post(f"/jobs/{first}/cancel").json()["outputs"][:100] == [[x] for x in range(100)]
+    finally:
+        stuck.kill()
 
 
+@pytest.mark.both_indexes
 def test_a_worker_goes_with_its_companion_and_no_input_is_blamed(serve):
     source = "import probe\ndef predictor(inputs):\n    probe.hold('gate')\n    yield from enumerate(inputs)\n"
     server = serve(source, config={"stages": {"default": {"attempts": 1}}})

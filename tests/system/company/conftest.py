@@ -1,7 +1,8 @@
 import pytest
 import yaml
 
-from tests.served import run_command, write_folder
+from tests.cli.here import run_here
+from tests.served import write_folder
 
 
 class Company:
@@ -23,7 +24,7 @@ class Company:
         return self._serve(folder=self.top, **options)
 
     def command(self, *words):
-        return run_command(*words, self.top)
+        return run_here(*words, self.top)
 
 
 @pytest.fixture

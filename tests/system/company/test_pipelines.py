@@ -16,7 +16,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from pipeline import Client
 from tests import postgres
 from tests.http.harness import FIRST, connect, head, http_process, post, read_reply, refusal
-from tests.served import COMMAND, ECHO, PATIENCE, Running, environment, is_gone, until
+from tests.served import COMMAND, ECHO, PATIENCE, Running, environment, is_gone, run_command, until
 
 HELPED = "import helper\n\ndef predictor(inputs):\n    return [f'{helper.NAME} {value}' for value in inputs]\n"
 BROKEN = "import a_module_that_is_not_there\n"
@@ -39,13 +39,13 @@ def outputs(server, name, *inputs, **options):
 
 
 @contextlib.contextmanager
-def callers(server, name):
+def callers(server, name, pause=0):
     """Each of their requests must succeed."""
 
     def call():
         for count in itertools.count():
             assert outputs(server, name, count) == [f"{name} {count}"]
-            if is_over.is_set():
+            if is_over.wait(pause):
                 return
 
     is_over = threading.Event()
@@ -59,6 +59,7 @@ def callers(server, name):
             one.result()
 
 
+@pytest.mark.both_indexes
 def test_each_has_its_own_routes_modules_and_limits_behind_one_port(company):
     helped(company, "embed", config={"limits": {"inputs": 2}})
     helped(company, "Chat-1.5")
@@ -103,6 +104,7 @@ def test_each_has_its_own_routes_modules_and_limits_behind_one_port(company):
     assert server.stop() == 0
 
 
+@pytest.mark.both_indexes
 def test_one_that_cannot_load_harms_no_other_and_comes_back_with_its_jobs(company):
     helped(company, "good")
     bad = company.write("bad", "import probe\nprobe.hold('loading')\n" + BROKEN)
@@ -116,7 +118,7 @@ def test_one_that_cannot_load_harms_no_other_and_comes_back_with_its_jobs(compan
         )
     )
     assert server.http.get("/health/ready").status_code == 200
-    with callers(server, "good"), connect(server, post("/pipelines/bad/predict", ["kept"])) as waiting:
+    with callers(server, "good", pause=0.02), connect(server, post("/pipelines/bad/predict", ["kept"])) as waiting:
         until(lambda: server.http.get("/pipelines/bad/jobs").json()["jobs"])
         (bad / "loading.open").touch()
         told = read_reply(waiting)
@@ -133,6 +135,7 @@ def test_one_that_cannot_load_harms_no_other_and_comes_back_with_its_jobs(compan
         assert server.http.get(told.headers["location"], params={"wait": 30}).json()["outputs"] == ["kept"]
 
 
+@pytest.mark.both_indexes
 def test_a_reload_adds_removes_and_renames_with_no_request_dropped(company):
     for name in ("stays", "comes"):
         helped(company, name)
@@ -166,6 +169,8 @@ def test_a_reload_adds_removes_and_renames_with_no_request_dropped(company):
     assert http_process(server) == http
 
 
+@pytest.mark.slow
+@pytest.mark.both_indexes
 def test_adding_and_removing_leaves_no_descriptor_or_thread_behind(company):
     for name in ("stays", "visits"):
         helped(company, name)
@@ -182,6 +187,8 @@ def test_adding_and_removing_leaves_no_descriptor_or_thread_behind(company):
     assert held[-1] <= held[0] + 1
 
 
+@pytest.mark.slow
+@pytest.mark.both_indexes
 def test_every_job_ends_after_the_whole_server_is_killed(company):
     folders = [company.write(name, FIRST) for name in "ab"]
     company.list("a", "b")
@@ -204,6 +211,7 @@ def test_every_job_ends_after_the_whole_server_is_killed(company):
 
 @pytest.mark.sqlite_only
 @pytest.mark.parametrize("state", [None, "./kept", "absolute"])
+@pytest.mark.slow
 def test_a_folder_that_was_served_alone_keeps_its_jobs_and_no_two_share_a_state(company, serve, tmp_path, state):
     env = {"PIPELINE_STATE": str(tmp_path / "kept") if state == "absolute" else state or ""}
     helped(company, "old")
@@ -223,6 +231,7 @@ def test_a_folder_that_was_served_alone_keeps_its_jobs_and_no_two_share_a_state(
     assert server.http.get("/pipelines/new/jobs").json()["jobs"] == []
 
 
+@pytest.mark.both_indexes
 def test_no_pipeline_inherits_the_secrets_of_the_server_or_of_another(company):
     company.write("a", ENVIRONMENT, config={"stages": {"default": {"env": {"TOKEN": "${A_TOKEN}"}}}})
     company.write("b", ENVIRONMENT)
@@ -252,6 +261,7 @@ def test_a_pipeline_may_have_a_python_of_its_own(company):
     assert [outputs(server, name, 1) for name in ("own", "usual")] == [[str(own / "env")], [sys.prefix]]
 
 
+@pytest.mark.slow
 def test_workers_that_run_apart_serve_the_pipeline_that_they_name(company, tmp_path):
     for name in ("a", "b", "c"):
         helped(company, name, config={"stages": {"default": {"workers": 0}}})
@@ -284,10 +294,10 @@ def test_check_tries_every_pipeline_and_other_commands_take_one(company, tmp_pat
     helped(company, "good", example=["x"])
     company.write("bad", BROKEN)
     company.list("bad", "good")
-    checked = company.command("check")
+    checked = run_command("check", company.top)
     assert (checked.returncode, "bad: predictor_1.py failed to load" in checked.stderr) == (1, True)
     assert "good x" in checked.stdout
-    assert company.command("check", "--pipeline", "good").returncode == 0
+    assert run_command("check", "--pipeline", "good", company.top).returncode == 0
     assert "lists the pipelines bad, good; name one with --pipeline" in company.command("tune").stderr
     (rows := tmp_path / "rows.jsonl").write_text('"y"\n')
     assert (

@@ -5,8 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from tests.cli.here import run_here
 from tests.http.harness import FIRST, SECOND, connect, post, read_reply
-from tests.served import run_command, until, write_folder
+from tests.served import until, write_folder
 from tests.workers import wait_for_workers
 
 WAITING = """
@@ -22,7 +23,7 @@ def predictor(inputs):
     time.sleep(0.05 * (not (probe.HERE / "quick.open").exists()))
     return inputs
 """
-UNLOADING = {"stages": {"default": {"unload_after": "0.5s"}}}
+UNLOADING = {"stages": {"default": {"unload_after": "0.5s", "max_batch_size": 4}}}
 
 
 def growing(**settings):
@@ -33,13 +34,14 @@ def wait_until_unloaded(server):
     until(lambda: not any(stage["workers"] for stage in server.stages()), "the stages to be unloaded")
 
 
+@pytest.mark.both_indexes
 def test_a_stage_grows_for_a_burst_says_why_and_runs_each_input_once(serve):
     server = serve(WAITING, config=growing())
     id = server.submit(list(range(4000)))
     until(lambda: server.metric("pipeline_workers", state="busy") == 4, "four busy workers")
     assert (server.metric("pipeline_workers_wanted"), server.stages()[0]["wanted_workers"]) == (4, 4)
     assert server.wait_for_log(r"scaling from 1 to 2 workers: \d+ s of work is waiting")
-    assert run_command("reload", server.folder).returncode == 0
+    assert run_here("reload", server.folder).returncode == 0
     until(lambda: len(server.stages()[0]["workers"]) == 4, "as many new workers")
     server.release("quick")
     assert server.result(id)["outputs"] == list(range(4000))
@@ -60,6 +62,7 @@ def test_it_shrinks_under_a_trickle_and_drops_no_input(serve):
     )
 
 
+@pytest.mark.slow
 def test_a_new_worker_that_cannot_load_leaves_the_stage_as_it_was(serve):
     server = serve(WAITING, config=growing())
     (server.folder / "broken").touch()
@@ -70,6 +73,8 @@ def test_a_new_worker_that_cannot_load_leaves_the_stage_as_it_was(serve):
     assert (server.result(id)["status"], len(server.notes("loads"))) == ("succeeded", 2)
 
 
+@pytest.mark.slow
+@pytest.mark.both_indexes
 def test_a_stage_on_other_machines_only_asks_for_workers(serve, standalone):
     server = serve(WAITING, config=growing(workers=0, unload_after="1s"), ready=False)
     server.wait_for_log("ready at")
@@ -82,6 +87,7 @@ def test_a_stage_on_other_machines_only_asks_for_workers(serve, standalone):
     assert len(server.notes("loads")) == 1
 
 
+@pytest.mark.both_indexes
 def test_an_unloaded_stage_stays_ready_and_loads_once_for_many_callers(serve):
     server = serve(WAITING, SECOND, config=UNLOADING, example=["example"])
     until(
@@ -106,6 +112,7 @@ def test_an_unloaded_stage_stays_ready_and_loads_once_for_many_callers(serve):
     assert server.metric("pipeline_worker_restarts_total") == 0
 
 
+@pytest.mark.slow
 def test_a_stage_that_no_longer_loads_is_not_ready_and_a_reload_mends_it(serve):
     server = serve(WAITING, config=UNLOADING)
     wait_until_unloaded(server)
@@ -113,12 +120,13 @@ def test_a_stage_that_no_longer_loads_is_not_ready_and_a_reload_mends_it(serve):
     id = server.submit([1])
     until(lambda: server.http.get("/health/ready").status_code == 503, "readiness to fall")
     write_folder(server.folder, FIRST)
-    assert run_command("reload", server.folder).returncode == 0
+    assert run_here("reload", server.folder).returncode == 0
     assert server.result(id)["outputs"] == [1]
     wait_until_unloaded(server)
     assert server.http.get("/health/ready").status_code == 200
 
 
+@pytest.mark.slow
 def test_a_stop_loads_the_stage_that_a_waiting_caller_still_needs(serve):
     server = serve(FIRST, SECOND, config={"stages": {"predictor_2": {"unload_after": "0.1s"}}})
     until(lambda: not server.stages()[1]["workers"], "the second stage to be unloaded")

@@ -1,5 +1,6 @@
 """What a team's key can reach."""
 
+import itertools
 import re
 from unittest import mock
 
@@ -8,8 +9,9 @@ import pytest
 
 from pipeline.core.config import Config
 from pipeline.http.route_table import NO_KEY, routes_of
+from tests.cli.here import run_here
 from tests.http.harness import FIRST, ONE_AT_A_TIME, ORDINARY, connect, post, read_reply, refusal
-from tests.served import ECHO, run_command, until, write_folder
+from tests.served import ECHO, until, write_folder
 
 SECRET = "what-red-sent"
 WITH_FILES = """
@@ -36,6 +38,7 @@ def every_route():
     return sorted((method, route.path) for route in routes_of(service) for method in route.methods - {"HEAD"})
 
 
+@pytest.mark.both_indexes
 def test_no_route_shows_or_changes_the_job_of_another_team(serve):
     """Each route is given the job's id in every way that any route takes one."""
     server = serve(WITH_FILES, config={"api_keys": ["plain"], "teams": TEAMS})
@@ -76,16 +79,16 @@ def test_no_route_shows_or_changes_the_job_of_another_team(serve):
         assert server.http.get(f"/jobs/{job['id']}", headers=key("red")).json() == job
     assert "cannot stop workers or read notices" in refusal(server.http.get("/notices", headers=key("red")), 403)
     assert "red" not in re.findall(r'team="(\w+)"', server.http.get("/metrics", headers=key("blue")).text)
-    assert run_command("status", "--url", server.url, "--key", "blue").returncode == 0
+    assert run_here("status", "--url", server.url, "--key", "blue").returncode == 0
 
 
-@pytest.mark.parametrize("headers", [[], [ORDINARY]], ids=["fast path", "ordinary"])
-def test_each_way_in_gives_the_job_to_its_team_and_keeps_to_its_pipelines(company, headers):
+@pytest.mark.both_indexes
+def test_each_way_in_gives_the_job_to_its_team_and_keeps_to_its_pipelines(company):
     company.write("open", ECHO)
     company.write("closed", ECHO)
     company.list("open", "closed", api_keys=["plain"], teams=TEAMS | {"red": {"keys": ["red"], "pipelines": ["open"]}})
     server, ids = company.serve(), []
-    for name, status in (("open", 200), ("closed", 404)):
+    for headers, (name, status) in itertools.product(([], [ORDINARY]), (("open", 200), ("closed", 404))):
         with connect(server, post(f"/pipelines/{name}/predict", [1], "Authorization: Bearer red", *headers)) as peer:
             reply = read_reply(peer)
             assert reply.status_code == status
@@ -108,11 +111,12 @@ def test_each_way_in_gives_the_job_to_its_team_and_keeps_to_its_pipelines(compan
         401
     ] * 3
     server.http.headers.update(key("plain"))
-    until(lambda: server.metric("pipeline_team_jobs_total", pipeline="open") == 5)
+    until(lambda: server.metric("pipeline_team_jobs_total", pipeline="open") == 6)
     for name in ("pipeline_team_inputs_total", "pipeline_team_jobs_total"):
-        assert [server.metric(name, pipeline="open", team=team) for team in ("red", "blue", "default")] == [3, 1, 1]
+        assert [server.metric(name, pipeline="open", team=team) for team in ("red", "blue", "default")] == [4, 1, 1]
 
 
+@pytest.mark.both_indexes
 def test_quotas_refuse_with_retry_after_and_the_name_of_the_setting(serve):
     teams = {"red": {"keys": ["red"], "queued": 2}, "blue": {"keys": ["blue"], "rate_limit": "3/h"}}
     server = serve(ECHO, config={"teams": teams}, flags=["--no-workers"], ready=False)
@@ -132,6 +136,7 @@ def test_quotas_refuse_with_retry_after_and_the_name_of_the_setting(serve):
     assert server.metric("pipeline_team_refusals_total", team="blue", quota="rate_limit") == 2
 
 
+@pytest.mark.both_indexes
 def test_a_lone_job_goes_before_the_bulk_of_another_team(serve):
     server = serve(FIRST, config={"teams": TEAMS} | ONE_AT_A_TIME)
     bulk = [{"hold": "first"}, *[{"note": "order"}] * 200]
@@ -156,7 +161,7 @@ def test_a_reload_rotates_keys_and_old_jobs_belong_to_the_plain_keys(serve, tmp_
             (folder / "keys").write_text(keys)
         if config:
             write_folder(folder, config=config)
-        return run_command("reload", folder)
+        return run_here("reload", folder)
 
     old = server.http.post("/jobs", json={"inputs": [1]}, headers=key("plain")).headers["location"]
     done = reload("first\n", api_keys=["plain"], teams={"red": {"key_file": "keys"}})
@@ -174,5 +179,5 @@ def test_a_reload_rotates_keys_and_old_jobs_belong_to_the_plain_keys(serve, tmp_
 def test_a_reload_never_opens_a_server_that_had_keys(serve):
     server = serve(ECHO, config={"teams": TEAMS})
     write_folder(server.folder, config={})
-    assert "does not open a server that has keys" in run_command("reload", server.folder).stderr
+    assert "does not open a server that has keys" in run_here("reload", server.folder).stderr
     assert server.http.get("/jobs").status_code == 401

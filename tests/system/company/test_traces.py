@@ -40,7 +40,10 @@ def named(collector, name, count=1):
     return until(lambda: len(found := [span for span in collector.spans if span.name == name]) >= count and found, name)
 
 
-@pytest.mark.parametrize(("kind", "concurrency"), [("def", 1), ("async def", 4)])
+@pytest.mark.parametrize(
+    ("kind", "concurrency"),
+    [pytest.param("def", 1, marks=pytest.mark.both_indexes), pytest.param("async def", 4, marks=pytest.mark.slow)],
+)
 def test_a_job_is_a_trace_under_its_callers_with_the_predictors_own_spans(serve, collector, kind, concurrency):
     config = {"stages": {"predictor_2": {"concurrency": concurrency}}}
     server = serve(ECHO, OWN_SPANS.format(kind=kind), config=config, example=["x"], env=collector.env)
@@ -66,6 +69,7 @@ def test_a_job_is_a_trace_under_its_callers_with_the_predictors_own_spans(serve,
     assert b"private words" not in b"".join(collector.bodies)
 
 
+@pytest.mark.both_indexes
 def test_a_batch_of_several_jobs_links_to_each_and_a_failure_tells_nothing_of_its_input(serve, collector):
     server = serve(FIRST, config={"stages": {"default": {"batch_size": 8}}}, env=collector.env)
     with held(server):
@@ -89,6 +93,7 @@ def test_a_batch_of_several_jobs_links_to_each_and_a_failure_tells_nothing_of_it
     assert b"private words" not in b"".join(collector.bodies)
 
 
+@pytest.mark.slow
 def test_a_malformed_traceparent_is_ignored_and_an_unsampled_one_is_heeded(serve, collector):
     server = serve(OWN_SPANS.format(kind="def"), env=collector.env)
     malformed = [
@@ -112,6 +117,7 @@ def test_a_malformed_traceparent_is_ignored_and_an_unsampled_one_is_heeded(serve
     )
 
 
+@pytest.mark.slow
 def test_a_job_is_traced_across_a_crash_and_through_a_remote_worker(serve, standalone, collector):
     env = collector.env | {"OTEL_TRACES_SAMPLER": "parentbased_always_off", "OTEL_SERVICE_NAME": "ours"}
     config = {"worker_keys": ["key"], "stages": {"predictor_2": {"workers": 0}}}
@@ -126,6 +132,7 @@ def test_a_job_is_traced_across_a_crash_and_through_a_remote_worker(serve, stand
     assert {attributes(group.resource)["service.name"] for group in collector.groups} == {"ours"}
 
 
+@pytest.mark.slow
 def test_a_collector_that_never_answers_holds_up_no_job_and_no_stop(serve, collector):
     collector.answers.clear()
     server = serve(
