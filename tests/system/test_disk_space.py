@@ -15,7 +15,7 @@ GATED = "import probe\n\ndef predictor(inputs):\n    probe.hold('gate')\n    ret
 def test_a_fast_stage_pauses_for_a_slow_one(serve):
     makes_5_mb = "def predictor(inputs):\n    return [bytes([number]) * 5_000_000 for number in inputs]\n"
     server = serve(makes_5_mb, GATED.format("[value[-1] for value in inputs]"))
-    id = server.submit(list(range(100)))
+    id = server.submit(list(range(60)))
     server.wait_until_held("gate")
 
     def has_paused():
@@ -25,7 +25,7 @@ def test_a_fast_stage_pauses_for_a_slow_one(serve):
     until(has_paused, "the first stage to pause")
     assert sum(server.spool().values()) < 200_000_000
     server.release("gate")
-    assert server.result(id)["outputs"] == list(range(100))
+    assert server.result(id)["outputs"] == list(range(60))
     until(lambda: not server.spool(), "the spool to empty")
 
 

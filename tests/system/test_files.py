@@ -22,6 +22,8 @@ def one(value, params):
     content = value.read_bytes()
     if params.get("pass"):
         return {"kept": [value]}
+    if content == b"noise":
+        raise OSError(f"cannot decode '{value}'")
     value.write_bytes(b"spoilt")
     value.unlink()
     if content == b"bad":
@@ -279,7 +281,6 @@ def test_the_example_can_be_a_file(tmp_path):
     assert (folder / "sample.bin").read_bytes() == b"\x07"
 
 
-def test_an_error_names_a_file_but_not_where_the_server_keeps_it(serve):
-    server = serve("def predictor(inputs):\n    raise OSError(f\"cannot decode '{inputs[0]}'\")")
+def test_an_error_names_a_file_but_not_where_the_server_keeps_it(server):
     job = server.http.post("/predict", files=[("inputs", ("bad.wav", b"noise"))]).json()
     assert job["errors"][0]["message"] == "OSError: cannot decode 'bad.wav'"

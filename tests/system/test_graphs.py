@@ -34,6 +34,13 @@ def predictor(inputs):
 
 def predictor_loud(inputs):
     return [__name__.upper() for _ in inputs]
+
+def half_a_stream(gate):
+    yield 0, "half"
+    probe.hold(gate)
+
+def predictor_second_streams(inputs):
+    return half_a_stream(inputs[0]["2"]) if __name__ == "predictor_2" else predictor(inputs)
 """
 JOIN = """
 from pathlib import Path
@@ -178,7 +185,7 @@ DOCUMENTS = {
 }
 
 
-def test_parts_in_branches_with_streams_a_remote_join_and_a_reload(serve, standalone):
+def test_parts_in_branches_with_streams_a_remote_join_and_a_reload(serve, standalone, cli):
     stages = DOCUMENTS | {"predictor_5": DOCUMENTS["predictor_5"] | {"workers": 0}}
     config = {"stages": stages, "worker_keys": [KEY]}
     server = serve(SPLIT, LENGTHS, LONG_ONES, SHOUT, RECORD, example=["a longer text"], config=config, ready=False)
@@ -200,7 +207,7 @@ def test_parts_in_branches_with_streams_a_remote_join_and_a_reload(serve, standa
     ]
 
     (server.folder / "predictor_4.py").write_text(SHOUT.replace("upper", "title"))
-    assert run_command("reload", server.folder).returncode == 0
+    cli("reload", server.folder)
     assert server.predict(["long"])["outputs"] == [["long", 1, ["long"], ["Long"]]]
 
 
@@ -266,15 +273,14 @@ def test_a_join_is_not_tried_on_an_example_that_a_source_has_not_seen(serve):
     assert "KeyError" not in server.log
 
 
-def test_a_stream_that_done_cuts_off_is_reset(serve):
-    streams = "import probe\ndef predictor(inputs):\n    yield 0, 'half'\n    probe.hold('stream')"
-    server = serve(FIRST, streams, BRANCH, JOIN, config={"stages": DIAMOND})
-    id = server.submit([repr({"3": "probe.hold('done') or Done(1)"})])
+def test_a_stream_that_done_cuts_off_is_reset(server):
+    stream, done = unique(), unique()
+    id = server.submit([repr({"2": stream, "3": f"probe.hold({done!r}) or Done(1)"})], function="second_streams")
     with server.events(id) as events:
         assert next(events)[0] == "chunk"
-        server.release("done")
+        server.release(done)
         [(kind, reset, _), (_, job, _)] = events
-    server.release("stream")
+    server.release(stream)
     assert (kind, reset["stage"], job["outputs"]) == ("reset", "predictor_2", [1])
 
 

@@ -26,24 +26,19 @@ def source(tmp_path):
     return tmp_path / "source"
 
 
-def a_wheel(source, program):
-    run(sys.executable, "-m", "uv", "build", "--quiet", "--wheel", "--python", sys.executable, source)
-    return next((source / "dist").glob("*.whl"))
-
-
 def a_git_url(source, program):
+    """Installing from it builds a wheel, of only the files that git keeps."""
     git = [program("git"), "-c", "user.name=test", "-c", "user.email=test@example.org", "-c", "commit.gpgsign=false"]
     for words in (["init", "-q"], ["add", "."], ["commit", "-qm", "All"]):
         run(*git, *words, cwd=source)
     return f"git+{source.as_uri()}"
 
 
-@pytest.mark.parametrize("package", [a_wheel, a_git_url])
 @pytest.mark.sqlite_only
-def test_init_and_serve_work_with_only_the_declared_dependencies(serve, tmp_path, source, program, package):
+def test_init_and_serve_work_with_only_the_declared_dependencies(serve, tmp_path, source, program):
     venv = tmp_path / "venv"
     run(sys.executable, "-m", "venv", "--without-pip", venv)
-    run(sys.executable, "-m", "uv", "pip", "install", "--quiet", "--python", venv, package(source, program))
+    run(sys.executable, "-m", "uv", "pip", "install", "--quiet", "--python", venv, a_git_url(source, program))
     shutil.rmtree(source)
 
     run(venv / "bin" / "pipeline", "init", "model", cwd=tmp_path)

@@ -8,7 +8,7 @@ import pytest
 
 from pipeline import Client
 from tests.http.harness import FIRST, SECOND, refusal
-from tests.served import ECHO, run_command, until
+from tests.served import ECHO, until
 from tests.system.test_webhooks import CONFIG, receive  # noqa: F401
 
 METADATA = {"order": 7, "note": "é\n\x1b[2J\u2028\x7f"}
@@ -68,13 +68,13 @@ def test_the_job_log_has_one_line_for_each_job_that_failed_or_was_slow(serve, lo
     assert "after 10 s if /predict" in refusal(server.http.get(f"/jobs/{failed['id']}"), 404)
 
 
-def test_jobs_show_tells_how_a_job_was_run_and_how_its_webhook_fared(serve, request):
+def test_jobs_show_tells_how_a_job_was_run_and_how_its_webhook_fared(serve, request, cli):
     server, receiver = serve(FIRST, SECOND, config=CONFIG), request.getfixturevalue("receive")()
     receiver.status = 500
     inputs = ["good", {"fail": "no", "text": "\x1b[2J" + "x" * 50_000}, {"fail": "no", "at": 2}]
     id = server.submit(inputs, params={"top": 3}, metadata={"order": 7}, webhook=receiver.url)
     until(lambda: server.metric("pipeline_webhook_tries_total", outcome="failed"))
-    shown = run_command("jobs", "show", id, server.folder).stdout
+    shown = cli("jobs", "show", id, server.folder).stdout
     assert 'Params: {"top": 3}\nMetadata: {"order": 7}\nWebhook: failed, and is tried again' in shown
     assert "it answered 500" in shown and "\x1b" not in shown
     for own in server.stages():
@@ -84,7 +84,7 @@ def test_jobs_show_tells_how_a_job_was_run_and_how_its_webhook_fared(serve, requ
     )
     receiver.status = 204
     until(lambda: server.metric("pipeline_webhook_tries_total", outcome="delivered"))
-    assert "Webhook: delivered" in run_command("jobs", "show", id, server.folder).stdout
+    assert "Webhook: delivered" in cli("jobs", "show", id, server.folder).stdout
 
 
 CHAINED = """

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from tests.served import until
+from tests.served import ECHO, until
 
 HUNGRY = """
     import os, resource
@@ -59,24 +59,26 @@ def test_a_batch_too_large_is_halved_and_the_ceiling_outlasts_a_restart(serve):
     assert sizes_for_32(serve()) == [4] * 8
 
 
-@pytest.mark.parametrize("fault", ["os._exit(1)", "time.sleep(600)", "broken.append(True)"])
-def test_a_crash_a_hang_or_a_broken_model_while_measuring_lowers_the_size_and_the_start_goes_on(serve, fault):
-    source = f"""
+def test_a_crash_a_hang_or_a_broken_model_while_measuring_lowers_the_size_and_the_start_goes_on(serve):
+    source = """
         import os, time, probe
 
         broken = []
 
         def predictor(inputs):
             if len(inputs) > 4:
-                probe.note("faults", len(inputs))
-                {fault}
+                probe.note(__name__, len(inputs))
+                {}
             assert not broken
             return inputs
     """
-    server = serve(source, example=["a"], config={"stages": {"default": {"timeout": 2, "attempts": 1}}})
-    assert server.predict(["alone"])["outputs"] == ["alone"]
-    assert server.predict(list(range(40)))["outputs"] == list(range(40))
-    assert server.notes("faults") == [8]
+    faults = {"predictor_1": "os._exit(1)", "predictor_2": "time.sleep(600)", "predictor_3": "broken.append(True)"}
+    stages = {name: {"after": ["input"], "timeout": 2, "attempts": 1} for name in faults}
+    stages["predictor_4"] = {"after": list(faults), "batch_size": 64}
+    server = serve(*map(source.format, faults.values()), ECHO, example=["a"], config={"stages": stages})
+    for inputs in (["alone"], list(range(40))):
+        assert server.predict(inputs)["outputs"] == [dict.fromkeys(faults, value) for value in inputs]
+    assert {name: server.notes(name) for name in faults} == {name: [8] for name in faults}
 
 
 def test_each_librarys_wording_lowers_the_ceiling_in_two_failed_calls(serve):

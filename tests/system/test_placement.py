@@ -11,40 +11,39 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from tests.served import ECHO, environment, run_command, until, write_folder
+from tests.system.test_webhooks import receive  # noqa: F401 - a fixture
 from tests.workers import states, wait_for_workers
 
 TELLING = """
 import os, probe
-NAMES = ["CUDA_VISIBLE_DEVICES", "GREETING", "OMP_NUM_THREADS", "RANK", "PIPELINE_WORKER_KEY"]
+NAMES = ["CUDA_VISIBLE_DEVICES", "GREETING", "OMP_NUM_THREADS", "RANK"]
 probe.note(__name__, [os.environ.get(name) for name in NAMES])
+probe.note("variables", list(os.environ))
 def predictor(inputs):
     return inputs
 """
 
 
-def test_workers_are_spread_over_the_visible_devices_before_they_import(serve):
+def test_workers_are_spread_over_the_visible_devices_before_they_import_and_get_no_secret(serve, request):
     stages = {
         "default": {"env": {"GREETING": "hello", "OMP_NUM_THREADS": 3}},
         "predictor_1": {"workers": 2, "devices": [1, 2], "env": {"GREETING": "hi"}},
         "predictor_2": {"devices": []},
     }
-    given = {"CUDA_VISIBLE_DEVICES": "4,GPU-abc,7", "RANK": "5", "PIPELINE_WORKER_KEY": "secret"}
+    secrets = {
+        "PIPELINE_WORKER_KEY": "secret",
+        "PIPELINE_WORKER_KEYS": "a-long-secret",
+        "PIPELINE_WEBHOOK_SECRET": "whsec_c2VjcmV0",
+        "PIPELINE_NOTICE_WEBHOOK": request.getfixturevalue("receive")().url,
+    }
+    given = {"CUDA_VISIBLE_DEVICES": "4,GPU-abc,7", "RANK": "5"} | secrets
     server = serve(TELLING, TELLING, config={"stages": stages}, env=given)
-    assert sorted(server.notes("predictor_1")) == [[device, "hi", "3", None, None] for device in ("7", "GPU-abc")]
-    assert server.notes("predictor_2") == [["", "hello", "3", None, None]]
+    assert sorted(server.notes("predictor_1")) == [[device, "hi", "3", None] for device in ("7", "GPU-abc")]
+    assert server.notes("predictor_2") == [["", "hello", "3", None]]
+    assert [secrets.keys() & names for names in server.notes("variables")] == [set()] * 3
     assert {worker["hardware"].split("=")[1] for worker in wait_for_workers(server, 0, 2)} == {"7", "GPU-abc"}
     refused = run_command("check", server.folder, env=environment(CUDA_VISIBLE_DEVICES="2,3"))
     assert "names GPU 2, but CUDA_VISIBLE_DEVICES is '2,3'" in refused.stderr and "loading" not in refused.stdout
-
-
-def test_a_worker_has_none_of_the_servers_secrets_in_its_environment(serve):
-    secrets = {
-        "PIPELINE_WORKER_KEYS": "a-long-secret",
-        "PIPELINE_WEBHOOK_SECRET": "whsec_c2VjcmV0",
-        "PIPELINE_NOTICE_WEBHOOK": "http://127.0.0.1:1/secret",
-    }
-    server = serve("import os\ndef predictor(names):\n    return [os.environ.get(name) for name in names]", env=secrets)
-    assert server.predict(list(secrets))["outputs"] == [None] * 3
 
 
 def link_into(packages, *names):

@@ -59,7 +59,7 @@ def under_load(server):
         caller.result()
 
 
-def test_a_reload_drops_no_request_and_bad_code_leaves_the_old_serving(start):
+def test_a_reload_drops_no_request_and_bad_code_leaves_the_old_serving(start, cli):
     server = start()
     with under_load(server):
         write(server.folder, 2)
@@ -73,31 +73,31 @@ def test_a_reload_drops_no_request_and_bad_code_leaves_the_old_serving(start):
             ("del SUFFIX", "on the example"),
         ]:
             write(server.folder, 3, loading)
-            failed = run_command("reload", server.folder)
-            assert failed.returncode == 1 and why in failed.stderr and "the old code still serves" in failed.stderr
+            failed = cli("reload", server.folder, status=1)
+            assert why in failed.stderr and "the old code still serves" in failed.stderr
             assert server.predict(["a"])["outputs"] == ["a-2"]
     assert 'predictor_2.py", line' in failed.stderr
     until(lambda: [len(stage["workers"]) for stage in server.stages()] == [1, 1])
     assert server.metric("pipeline_worker_restarts_total") == 0
 
 
-def test_a_running_batch_ends_with_the_old_code_and_other_stages_can_be_left(start):
+def test_a_running_batch_ends_with_the_old_code_and_other_stages_can_be_left(start, cli):
     server = start()
     id, first = server.submit(["hold"]), server.worker(0).pid
     server.wait_until_held("call")
     write(server.folder, 2)
     (server.folder / "config.yaml").write_text("drain: 5s\n")
-    done = run_command("reload", server.folder, "--stage", "predictor_2")
+    done = cli("reload", server.folder, "--stage", "predictor_2")
     assert done.stdout == "reloaded predictor_2; config.yaml has changed, which takes a restart\n"
     assert (server.predict(["a"])["outputs"], server.worker(0).pid) == (["a-2"], first)
     server.release("call")
     assert server.result(id)["outputs"] == ["hold-1"]
 
     (server.folder / "predictor_3.py").write_text(ECHO)
-    assert "the stages are now predictor_1, predictor_2, predictor_3" in run_command("reload", server.folder).stderr
-    assert run_command("reload", server.folder, "--stage", "predictor_7").returncode == 2
+    assert "the stages are now predictor_1, predictor_2, predictor_3" in cli("reload", server.folder, status=1).stderr
+    cli("reload", server.folder, "--stage", "predictor_7", status=2)
     server.kill()
-    assert "no such workers are running" in run_command("reload", server.folder).stderr
+    assert "no such workers are running" in cli("reload", server.folder, status=1).stderr
 
 
 def test_watching_brings_in_each_change(start):
@@ -115,13 +115,13 @@ def test_watching_brings_in_each_change(start):
     assert len(server.notes("loads")) == 4
 
 
-def test_workers_that_run_apart_are_reloaded_too_and_can_log_json(start, standalone):
+def test_workers_that_run_apart_are_reloaded_too_and_can_log_json(start, standalone, cli):
     server = start(config={"stages": {"predictor_2": {"workers": 0}}}, ready=False)
     worker = standalone.on_index(server.folder, "predictor_2", "--log-format", "json")
     wait_for_workers(server, 1)
     server.wait_for_log("ready at")
     write(server.folder, 2, "print('caf\\xe9 \\x1b[31m\"red\"\\nnext'); import pipeline; pipeline.notice('hello')")
-    assert run_command("reload", server.folder).stdout == "reloaded predictor_1\nreloaded predictor_2\n"
+    assert cli("reload", server.folder).stdout == "reloaded predictor_1\nreloaded predictor_2\n"
     assert server.predict(["a"])["outputs"] == ["a-2"]
     assert worker.stop() == 0
     lines = [json.loads(line) for line in worker.log.splitlines()]

@@ -97,13 +97,13 @@ def test_a_stream_starts_again_and_an_input_that_had_ended_does_not(server, how)
     ]
 
 
-def test_a_delayed_input_is_shown_and_holds_no_worker(server):
+def test_a_delayed_input_is_shown_and_holds_no_worker(server, cli):
     id = server.submit(["j long 1"])
     stage = until(lambda: (stage := server.stages()[1])["delayed"] and stage)
     assert (stage["depth"], stage["running"], server.job(id)["status"]) == (1, 0, "running")
     assert server.metric("pipeline_queue_delayed") == 1
     assert "answers with Retry" in server.http.get("/stages").json()["bottleneck"]["summary"]
-    assert "1 (1 delayed)" in run_command("status", "--url", server.url).stdout
+    assert "1 (1 delayed)" in cli("status", "--url", server.url).stdout
     assert server.predict(["k place 0"])["outputs"] == ["k"]
     server.http.post(f"/jobs/{id}/cancel")
     assert (server.result(id)["status"], server.stages()[1]["depth"]) == ("cancelled", 0)

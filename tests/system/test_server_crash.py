@@ -22,12 +22,13 @@ WITH_A_CHILD = """
 import ctypes, os, subprocess, probe
 
 child = subprocess.Popen(["sleep", "600"])
-if os.environ.get("WHEN") == "loading":
-    probe.hold("gate")
+WHEN = os.environ.get(__name__)
+if WHEN == "loading":
+    probe.hold("loading")
 
 def predictor(inputs):
-    if os.environ.get("WHEN") == "running":
-        probe.note("gate-held", 0)
+    if WHEN == "running":
+        probe.note("running-held", 0)
         ctypes.PyDLL(None).sleep(600)
     return inputs
 """
@@ -58,13 +59,14 @@ def test_a_sigkill_to_everything_loses_nothing_and_repeats_no_finished_stage(ser
     assert server.metric("pipeline_jobs_total") == len(jobs)
 
 
-@pytest.mark.parametrize("when", ["idle", "loading", "running"])
-def test_a_sigkill_to_the_supervisor_alone_leaves_no_process(serve, when):
-    server = serve(WITH_A_CHILD, env={"WHEN": when}, ready=when != "loading")
+def test_a_sigkill_to_the_supervisor_alone_leaves_no_process(serve):
+    doing = {"predictor_1": "idle", "predictor_2": "running", "predictor_3": "loading"}
+    server = serve(*[WITH_A_CHILD] * 3, env=doing, ready=False)
     id = server.submit(["a"])
-    server.result(id) if when == "idle" else server.wait_until_held("gate")
+    server.wait_until_held("running")
+    server.wait_until_held("loading")
     tree = server.tree()
-    assert "sleep" in [process.name() for process in tree]
+    assert [process.name() for process in tree].count("sleep") == 3
 
     server.process.kill()
     until(lambda: all(map(is_gone, tree)), "the children to follow", seconds=10)

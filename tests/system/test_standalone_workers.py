@@ -4,7 +4,7 @@ import signal
 
 import pytest
 
-from tests.served import ECHO, PATIENCE, run_command, until
+from tests.served import ECHO, PATIENCE, until
 from tests.workers import states, wait_for_workers
 
 HOLDING = """
@@ -45,7 +45,7 @@ def test_each_stage_runs_by_itself_and_outlives_the_server(serve, standalone, tm
     assert second.process.wait(PATIENCE) == 0 and states(server, 1) == []
 
 
-def test_the_next_in_a_seat_frees_at_once_what_a_killed_one_held(serve, standalone):
+def test_the_next_in_a_seat_frees_at_once_what_a_killed_one_held(serve, standalone, cli):
     server = start(serve)
     standalone.on_index(server.folder, "predictor_1")
     killed = standalone.on_index(server.folder, "predictor_2")
@@ -57,7 +57,7 @@ def test_the_next_in_a_seat_frees_at_once_what_a_killed_one_held(serve, standalo
     successor.wait_for_log("serving predictor_2")
     [worker] = server.stages()[1]["workers"]
     assert server.result(id)["outputs"] == [["hold", worker["pid"]]]
-    assert run_command("workers", "stop", worker["id"], server.folder).returncode == 0
+    cli("workers", "stop", worker["id"], server.folder)
     assert successor.process.wait(PATIENCE) == 0
 
 

@@ -91,7 +91,7 @@ def all_succeed(server, accepted):
 
 
 @pytest.mark.parametrize("harm", [remove, replace])
-def test_all_but_the_index_is_made_again_and_still_works(serve, standalone, harm):
+def test_all_but_the_index_is_made_again_and_still_works(serve, standalone, harm, cli):
     server = serve(MODEL, ECHO, config={"stages": {"predictor_2": {"workers": 0}}}, ready=False)
     beside = standalone.on_index(server.folder, "predictor_2")
     serves_everything(server.wait_until_ready())
@@ -109,7 +109,7 @@ def test_all_but_the_index_is_made_again_and_still_works(serve, standalone, harm
 
     all_succeed(server, accepted)
     serves_everything(server)
-    assert run_command("status", server.folder).returncode == 0
+    cli("status", server.folder)
     assert "in use by another server" in run_command("serve", server.folder, "--port", "0").stderr
     assert before - {path.name for path in state.iterdir()} <= {
         "profiles.db",
@@ -160,14 +160,13 @@ def test_a_lost_index_takes_no_more_jobs_and_those_it_took_survive_a_restart(ser
 
 
 @pytest.mark.sqlite_only
-def test_an_index_that_is_moved_back_serves_again_and_leaves_no_stale_copy(serve, tmp_path):
+def test_an_index_that_is_moved_back_serves_again_and_leaves_no_stale_copy(serve, tmp_path, cli):
     server = serve(ECHO)
     state = server.folder / ".pipeline"
     (state / "index.db").rename(tmp_path / "away")
     refusal(server)
     server.wait_for_log("jobs are saved")
-    status = run_command("status", server.folder)
-    assert (status.returncode, "index.db was removed" in status.stdout) == (5, True)
+    assert "index.db was removed" in cli("status", server.folder, status=5).stdout
     assert "restart the server" in run_command("worker", server.folder, "--stage", "predictor_1").stderr
 
     (tmp_path / "away").rename(state / "index.db")

@@ -51,6 +51,10 @@ def steps(inputs):
 def predictor_either(inputs):
     return inputs if inputs == [["a list if alone"]] else steps(inputs)
 
+def predictor_returns(inputs):
+    return inputs
+    yield
+
 def finalize(inputs, outputs):
     probe.note("finalized", [inputs, repr(outputs)[:200]])
 """
@@ -251,9 +255,8 @@ def test_events_survive_the_death_of_everything(serve):
     assert story(serve(), id, last) == [RESET, 1, 2, 3, SUCCEEDED]
 
 
-def test_a_generator_that_returns_its_outputs_is_told_to_yield_them(serve):
-    server = serve("def predictor(inputs):\n    return inputs\n    yield")
-    assert "yield `(i, End(value))` instead" in server.predict(["a"])["errors"][0]["message"]
+def test_a_generator_that_returns_its_outputs_is_told_to_yield_them(server):
+    assert "yield `(i, End(value))` instead" in server.predict([["a"]], function="returns")["errors"][0]["message"]
 
 
 def test_a_drain_lets_a_stream_finish(serve):

@@ -3,7 +3,7 @@
 import pytest
 
 from tests import postgres
-from tests.served import COMMAND, Running, run_command, until, write_folder
+from tests.served import COMMAND, ECHO, Running, run_command, until, write_folder
 from tests.workers import KEY, wait_for_workers
 
 ONE_AT_A_TIME = {"stages": {"default": {"batch_size": 1}}}
@@ -26,27 +26,32 @@ def write(folder, mark, **config):
     return write_folder(folder, stage(mark, "first"), stage(mark), config=ONE_AT_A_TIME | config)
 
 
-def command(*words, status=0):
-    done = run_command(*words)
-    assert done.returncode == status, done.stdout + done.stderr
+def check(folder):
+    done = run_command("check", folder)
+    assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout + done.stderr
 
 
-def versions(server):
+def shown_versions(server):
     return [own["version"] for own in server.stages()]
+
+
+def versions(server):
+    """Workers that a reload has ended are listed for a moment longer, and their stage has no version meanwhile."""
+    return until(lambda: all(shown := shown_versions(server)) and shown, "each stage to have one version")
 
 
 def answer(server):
     return server.predict(["x"])["outputs"][0]
 
 
-def test_a_version_follows_the_label_and_the_code_that_the_stage_can_load(serve, tmp_path):
+def test_a_version_follows_the_label_and_the_code_that_the_stage_can_load(serve, tmp_path, cli):
     server = serve(folder=(folder := write(tmp_path / "m", "a", version="1.10")))
     first = versions(server)
     assert all(own.startswith("1.10-") and own in server.log for own in first)
     assert [own["versions"] for own in server.predict(["x"])["stages"]] == [[own] for own in first]
     assert server.metric("pipeline_version_workers", stage="predictor_2", version=first[1]) == 1
-    assert first[1] in command("status", folder)
+    assert first[1] in cli("status", folder).output
 
     (folder / "predictor_2.py").write_text("from lib.marks import MARK\n" + stage("b"))
     (folder / "predictor_1.py").write_bytes(stage("a", "first").replace("\n", "\r\n").encode())
@@ -54,24 +59,24 @@ def test_a_version_follows_the_label_and_the_code_that_the_stage_can_load(serve,
     for mark in ("1", "2"):
         (folder / "lib").mkdir(exist_ok=True)
         (folder / "lib/marks.py").write_text(f"MARK = {mark}")
-        command("reload", folder)
+        cli("reload", folder)
         seen.append(versions(server)[1])
     assert len({first[1], *seen}) == 3
 
     (folder / "predictor_2.py").write_text(stage("c"))
     (folder / "example.py").write_text("example = ['x']")
     write_folder(folder, config=ONE_AT_A_TIME | {"version": "2"})
-    assert "restart" not in command("reload", folder)
+    assert "restart" not in cli("reload", folder).output
     assert versions(server)[0] == first[0].replace("1.10", "2")
 
 
-def test_a_job_that_a_reload_crosses_says_which_input_had_which(serve, tmp_path):
+def test_a_job_that_a_reload_crosses_says_which_input_had_which(serve, tmp_path, cli):
     server = serve(folder=(folder := write(tmp_path / "m", "a")))
     old, id = versions(server), server.submit(["x", "first", *["x"] * 300])
     server.wait_until_held("first")
     until(lambda: server.job(id)["progress"]["done"] == 1)
     write(folder, "b")
-    command("reload", folder, "--stage", "predictor_2")
+    cli("reload", folder, "--stage", "predictor_2")
     server.release("first")
     job, new = server.result(id), versions(server)
     assert job["stages"][1]["versions"] == sorted([old[1], new[1]]) and new[0] == old[0]
@@ -89,7 +94,7 @@ def predictor(inputs):
 """
 
 
-def test_a_replaced_worker_loads_the_code_that_was_serving(serve, tmp_path):
+def test_a_replaced_worker_loads_the_code_that_was_serving(serve, tmp_path, cli):
     folder = write_folder(tmp_path / "m", WHERE, example=[1])
     for name in ("helper", "late"):
         (folder / f"{name}.py").write_text("MARK = 'good'")
@@ -99,7 +104,7 @@ def test_a_replaced_worker_loads_the_code_that_was_serving(serve, tmp_path):
     for name in ("predictor_1", "late", "example"):
         (folder / f"{name}.py").write_text("raise SystemError('broken')")
     (folder / "helper.py").unlink()
-    assert "the old code still serves" in command("reload", folder, status=1)
+    assert "the old code still serves" in cli("reload", folder, status=1).output
 
     server.worker(0).kill()
     assert (server.predict([1])["outputs"], versions(server)) == (before, version)
@@ -108,7 +113,7 @@ def test_a_replaced_worker_loads_the_code_that_was_serving(serve, tmp_path):
 
 
 @pytest.mark.parametrize("listed", [False, True], ids=["alone", "listed"])
-def test_a_moved_link_is_followed_and_a_rollback_returns_to_the_earlier_weights(serve, tmp_path, listed):
+def test_a_moved_link_is_followed_and_a_rollback_returns_to_the_earlier_weights(serve, tmp_path, listed, cli):
     source = "weights = open('weights').read()\ndef predictor(inputs):\n    return [weights] * len(inputs)"
     for name in ("v1", "v2"):
         (write_folder(tmp_path / "releases" / name, source) / "weights").write_text(name)
@@ -123,42 +128,42 @@ def test_a_moved_link_is_followed_and_a_rollback_returns_to_the_earlier_weights(
 
     link.unlink()
     link.symlink_to("releases/v2")
-    assert "releases/v1/.pipeline, so keep that folder" in command("reload", folder)
+    assert "releases/v1/.pipeline, so keep that folder" in cli("reload", folder).output
     assert weights() == ["v2"]
-    command("status", folder)
+    cli("status", folder)
     (tmp_path / "releases/v1/weights").rename(tmp_path / "away")
-    assert "FileNotFoundError" in command("rollback", folder, *flags, status=1)
+    assert "FileNotFoundError" in cli("rollback", folder, *flags, status=1).output
     (tmp_path / "away").rename(tmp_path / "releases/v1/weights")
-    command("rollback", folder, *flags)
+    cli("rollback", folder, *flags)
     assert weights() == ["v1"]
 
 
-def test_rollbacks_go_back_step_by_step_and_outlast_a_restart(serve, tmp_path):
+def test_rollbacks_go_back_step_by_step_and_outlast_a_restart(serve, tmp_path, cli):
     folder = write(tmp_path / "model", "a")
     (folder / "predictor_1.py").write_text("open('needed')\n" + stage("a", "first"))
     (folder / "needed").touch()
     server = serve()
-    assert "no earlier code" in command("rollback", folder, status=1)
+    assert "no earlier code" in cli("rollback", folder, status=1).output
     write(folder, "b")
-    command("reload", folder)
-    command("reload", folder)
+    cli("reload", folder)
+    cli("reload", folder)
     server.stop()
     write(folder, "c")
     server = serve()
 
-    assert "rolled back predictor_1, predictor_2" in command("rollback", folder)
+    assert "rolled back predictor_1, predictor_2" in cli("rollback", folder).output
     assert answer(server) == "x b b"
     (folder / "needed").unlink()
-    assert "the rollback failed, and nothing has changed" in command("rollback", folder, status=1)
+    assert "the rollback failed, and nothing has changed" in cli("rollback", folder, status=1).output
     server.kill()
     server = serve()
     assert answer(server) == "x b b" and "notice: serving the code of the last rollback" in server.log
     (folder / "needed").touch()
     (folder / "predictor_3.py").write_text("this is no Python")
-    command("rollback", folder)
+    cli("rollback", folder)
     assert answer(server) == "x a a"
     (folder / "predictor_3.py").unlink()
-    command("reload", folder)
+    cli("reload", folder)
     assert answer(server) == "x c c"
 
 
@@ -166,7 +171,7 @@ def in_background(tmp_path, *words):
     return Running(tmp_path, tmp_path / f"{words[0]}.log", [*COMMAND, *words])
 
 
-def test_together_no_input_passes_two_versions_and_none_is_dropped(serve, tmp_path):
+def test_together_no_input_passes_two_versions_and_none_is_dropped(serve, tmp_path, cli):
     server = serve(folder=(folder := write(tmp_path / "m", "a")))
     ids = [server.submit(["second", *["x"] * 50])]
     server.wait_until_held("second")
@@ -184,56 +189,56 @@ def test_together_no_input_passes_two_versions_and_none_is_dropped(serve, tmp_pa
     assert reload.process.wait(60) == 0, reload.log
     marks = [output[-3:] for id in ids for output in server.result(id)["outputs"]]
     assert marks == sorted(marks) and set(marks) == {"a a", "b b"}
-    command("rollback", folder, "--together")
+    cli("rollback", folder, "--together")
     assert answer(server) == "x a a"
 
 
-def test_together_gives_a_remote_worker_no_work_until_it_is_reloaded_too(serve, standalone, tmp_path):
+def test_together_gives_a_remote_worker_no_work_until_it_is_reloaded_too(serve, standalone, tmp_path, cli):
     config = {"worker_keys": [KEY], "stages": {"predictor_2": {"workers": 0}}, "version": "r"}
     server = serve(folder=(folder := write(tmp_path / "m", "a", **config)), ready=False)
-    own = until(lambda: versions(server)[1])
+    own = until(lambda: shown_versions(server)[1])
     far = standalone.remote(server, "predictor_2").folder
     assert wait_for_workers(server, 1)[0]["version"] == own
 
     write(folder, "b", **config)
-    assert "other workers of predictor_2 get no work" in command("reload", folder, "--together")
+    assert "other workers of predictor_2 get no work" in cli("reload", folder, "--together").output
     id = server.submit(["x"])
     until(lambda: server.stages()[1]["oldest_seconds"] > 1.5, "the input to be left waiting")
     (far / "predictor_2.py").write_text(stage("b"))
-    assert "is for the server" in command("reload", far, "--together", status=1)
-    command("reload", far)
+    assert "is for the server" in cli("reload", far, "--together", status=1).output
+    cli("reload", far)
     assert server.result(id)["outputs"] == ["x b b"]
 
-    command("rollback", folder)
-    command("rollback", far)
+    cli("rollback", folder)
+    cli("rollback", far)
     assert (answer(server), versions(server)[1]) == ("x a a", own)
 
 
-def test_together_holds_for_every_server_on_the_database(serve, tmp_path):
+def test_together_holds_for_every_server_on_the_database(serve, tmp_path, cli):
     env = {"PIPELINE_INDEX": postgres.shared().url_for(tmp_path)}
     one, other = (serve(folder=write(tmp_path / name, "a"), env=env) for name in ("one", "other"))
     for server in (one, other):
         write(server.folder, "b")
-    assert "other workers of predictor_1, predictor_2" in command("reload", one.folder, "--together")
-    assert set(other.predict(["x"] * 40)["outputs"]) == {"x b b"} and versions(other) == [None, None]
-    command("reload", other.folder)
+    assert "other workers of predictor_1, predictor_2" in cli("reload", one.folder, "--together").output
+    assert set(other.predict(["x"] * 40)["outputs"]) == {"x b b"} and shown_versions(other) == [None, None]
+    cli("reload", other.folder)
     one.stop()
     assert answer(other) == "x b b"
 
 
-def test_together_is_refused_where_several_stages_begin(serve):
+def test_together_is_refused_where_several_stages_begin(serve, cli):
     after = {"predictor_2": {"after": ["input"]}, "predictor_3": {"after": ["predictor_1", "predictor_2"]}}
-    server = serve(*["def predictor(inputs):\n    return inputs"] * 3, config={"stages": after})
-    assert "pipeline stop --finish" in command("reload", server.folder, "--together", status=1)
+    server = serve(ECHO, ECHO, ECHO, config={"stages": after})
+    assert "pipeline stop --finish" in cli("reload", server.folder, "--together", status=1).output
 
 
-def test_check_warns_of_jobs_that_stop_finish_then_lets_end(serve, tmp_path):
+def test_check_warns_of_jobs_that_stop_finish_then_lets_end(serve, tmp_path, cli):
     server = serve(folder=(folder := write(tmp_path / "model", "a")))
     id = server.submit(["second", "x", "x"])
     server.wait_until_held("second")
-    assert "Warning" not in command("check", folder)
+    assert "Warning" not in check(folder)
     (folder / "predictor_3.py").write_text(stage("c"))
-    assert "would refuse to start. 3 unfinished inputs" in command("check", folder)
+    assert "would refuse to start. 3 unfinished inputs" in check(folder)
 
     stop = in_background(tmp_path, "stop", folder, "--finish")
     until(lambda: server.http.get("/health/ready").status_code == 503)
@@ -242,39 +247,39 @@ def test_check_warns_of_jobs_that_stop_finish_then_lets_end(serve, tmp_path):
     server.release("second")
     assert (stop.process.wait(60), server.process.wait(1)) == (0, 0)
 
-    assert "Warning" not in command("check", folder)
+    assert "Warning" not in check(folder)
     server = serve()
     assert (server.job(id)["status"], answer(server)) == ("succeeded", "x a a c")
-    assert command("stop", folder) == "stopped\n" and server.process.wait(1) == 0
-    command("stop", folder, status=3)
+    assert cli("stop", folder).output == "stopped\n" and server.process.wait(1) == 0
+    cli("stop", folder, status=3)
 
 
-def test_a_worker_that_starts_later_shares_the_servers_way_back(serve, standalone, tmp_path):
+def test_a_worker_that_starts_later_shares_the_servers_way_back(serve, standalone, tmp_path, cli):
     config = {"stages": {"predictor_2": {"workers": 0}}}
     server = serve(folder=(folder := write(tmp_path / "m", "a", **config)), ready=False)
     server.wait_for_log("ready at")
     write(folder, "b", **config)
-    command("reload", folder, "--together")
+    cli("reload", folder, "--together")
     first = standalone.on_index(folder, "predictor_2")
     assert answer(server) == "x b b"
-    command("rollback", folder, "--together")
+    cli("rollback", folder, "--together")
     standalone.on_index(folder, "predictor_2")
     assert len({worker["version"] for worker in wait_for_workers(server, 1, 2)}) == 1
     first.stop()
     assert answer(server) == "x a a"
 
 
-def test_code_on_an_added_path_counts_and_a_bad_label_keeps_the_reload_out(serve, tmp_path):
+def test_code_on_an_added_path_counts_and_a_bad_label_keeps_the_reload_out(serve, tmp_path, cli):
     folder = write_folder(tmp_path / "m", "import sys\nsys.path.insert(0, './src')\nfrom net import predictor")
     (folder / "src").mkdir()
     (folder / "src/net.py").write_text(stage("a"))
     first = versions(server := serve(folder=folder))
     (folder / "src/net.py").write_text(stage("b"))
-    command("reload", folder)
+    cli("reload", folder)
     assert versions(server) != first
     (folder / "config.yaml").write_text("version: 2.1+cu118")
-    assert "a label of at most 64" in command("reload", folder, status=1)
-    command("rollback", folder)
+    assert "a label of at most 64" in cli("reload", folder, status=1).output
+    cli("rollback", folder)
     assert (answer(server), versions(server)) == ("x a", first)
 
 
