@@ -56,6 +56,7 @@ if __name__ == "__main__":
 """
 
 
+@pytest.mark.slow
 def test_children_start_as_those_of_a_script(serve, tmp_path):
     folder = write_folder(tmp_path.resolve() / "model", SCRIPT)
     (folder / "helper.py").write_text(HELPER)
@@ -72,7 +73,11 @@ def test_children_start_as_those_of_a_script(serve, tmp_path):
     [
         ("import getpass\ngetpass.getpass('Token: ')", "failed to load: EOFError at the prompt 'Token: '"),
         ("def predictor(inputs):\n    return [input('Sure? ')]", "at the prompt in `return [input('Sure? ')]`"),
-        ("import subprocess\nsubprocess.run('read x </dev/tty', shell=True, check=True)", "non-zero exit status"),
+        pytest.param(
+            "import subprocess\nsubprocess.run('read x </dev/tty', shell=True, check=True)",
+            "non-zero exit status",
+            marks=pytest.mark.slow,
+        ),
     ],
 )
 def test_a_prompt_fails_at_once_in_a_terminal(tmp_path, source, words):
@@ -110,8 +115,11 @@ def test_what_run_async_opens_serves_the_calls_in_every_rank_and_in_a_test(tmp_p
     "source",
     [
         CONNECTING.format(run="asyncio.run"),
-        CONNECTING.format(run="await "),
-        CONNECTING.format(run="asyncio.run").replace("asyncio.get_running_loop()", "writer.close()  #"),
+        pytest.param(CONNECTING.format(run="await "), marks=pytest.mark.slow),
+        pytest.param(
+            CONNECTING.format(run="asyncio.run").replace("asyncio.get_running_loop()", "writer.close()  #"),
+            marks=pytest.mark.slow,
+        ),
     ],
     ids=["a different loop", "a bare await", "a closed loop"],
 )

@@ -1,5 +1,7 @@
 """A thread or a task that dies is a notice."""
 
+import pytest
+
 from tests.served import ECHO
 
 THREADS = """
@@ -40,6 +42,7 @@ def test_a_task_of_the_server_that_dies_is_named(serve, tmp_path):
     assert server.predict(["a"])["outputs"] == ["a"]
 
 
+@pytest.mark.slow
 def test_webhooks_that_cannot_be_looked_up_are_a_notice(serve, tmp_path):
     server = serve_with_broken(serve, tmp_path, "_due")
     server.wait_for_log("notice: the search for webhooks that are due has failed with KeyError")

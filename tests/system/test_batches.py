@@ -8,6 +8,8 @@ import pytest
 from tests import postgres
 from tests.served import until
 
+pytestmark = pytest.mark.both_indexes
+
 # An input is text, or a dict that says what to do with it.
 FIRST = """
     import probe
@@ -239,6 +241,7 @@ def test_a_record_that_waits_too_long_at_the_first_stage_never_runs(server):
     assert not any("late" in call["inputs"] for call in server.notes("first"))
 
 
+@pytest.mark.slow
 def test_a_record_that_waits_too_long_at_a_later_stage_never_runs_there(server):
     gate = hold(server)
     job = server.result(server.submit(["late"], queue_timeout=2))

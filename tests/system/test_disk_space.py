@@ -12,6 +12,7 @@ from tests.served import ECHO, until, write_folder
 GATED = "import probe\n\ndef predictor(inputs):\n    probe.hold('gate')\n    return {}\n"
 
 
+@pytest.mark.both_indexes
 def test_a_fast_stage_pauses_for_a_slow_one(serve):
     makes_5_mb = "def predictor(inputs):\n    return [bytes([number]) * 5_000_000 for number in inputs]\n"
     server = serve(makes_5_mb, GATED.format("[value[-1] for value in inputs]"))
@@ -29,6 +30,8 @@ def test_a_fast_stage_pauses_for_a_slow_one(serve):
     until(lambda: not server.spool(), "the spool to empty")
 
 
+@pytest.mark.both_indexes
+@pytest.mark.slow
 def test_ended_jobs_and_their_files_are_swept_after_keep_results(serve):
     fails_some = "def predictor(inputs):\n    return [ValueError() if text[0] == '!' else text for text in inputs]\n"
     server = serve(ECHO, fails_some, config={"keep_results": 2})
@@ -57,6 +60,7 @@ def small_disk(tmp_path, program):
     return [*prefix, str(tmp_path / "disk"), sys.executable, "-m", "pipeline"]
 
 
+@pytest.mark.slow
 @pytest.mark.sqlite_only
 def test_jobs_that_fill_the_disk_get_507_until_the_sweeps_make_room(serve, tmp_path, small_disk):
     config = {"state": str(tmp_path / "disk" / "state"), "keep_results": 2}
@@ -101,6 +105,7 @@ def test_a_disk_that_somebody_else_fills_to_the_last_byte_loses_nothing(serve, t
     assert server.metric("pipeline_worker_restarts_total") == 0
 
 
+@pytest.mark.both_indexes
 @pytest.mark.skipif(os.geteuid() != 0, reason="only root can enter the server's mounts this way")
 def test_a_folder_that_is_mounted_read_only_is_named_until_it_is_writable(serve, tmp_path, small_disk, program):
     server = serve(ECHO, env={"PIPELINE_STATE": str(tmp_path / "disk" / "state")}, command=small_disk)

@@ -31,6 +31,7 @@ def to_every_process(server):
         process.terminate()
 
 
+@pytest.mark.both_indexes
 @pytest.mark.parametrize("ask_to_stop", [to_the_supervisor, ctrl_c, to_every_process])
 def test_a_drain_answers_those_who_wait_and_takes_nothing_new(serve, ask_to_stop):
     server = serve(GATED, ECHO, config={"drain": 60})
@@ -55,6 +56,8 @@ def test_a_drain_answers_those_who_wait_and_takes_nothing_new(serve, ask_to_stop
     assert "Traceback" not in server.log
 
 
+@pytest.mark.both_indexes
+@pytest.mark.slow
 def test_what_outlasts_the_drain_is_kept_and_uses_no_attempt(serve):
     server = serve(GATED, config={"drain": 3, "stages": {"default": {"attempts": 1}}})
     with ThreadPoolExecutor() as pool:
@@ -83,6 +86,7 @@ def test_a_second_signal_cuts_the_drain_short(serve):
     assert server.stop(signal.SIGINT) == 0
 
 
+@pytest.mark.slow
 def test_a_drain_does_not_wait_for_a_model_to_load_or_for_its_threads(serve):
     threaded = "import threading, time\nthreading.Thread(target=time.sleep, args=[600]).start()\n" + ECHO
     server = serve(threaded, "import probe\nprobe.hold('gate')\n" + ECHO, config={"drain": "1h"}, ready=False)

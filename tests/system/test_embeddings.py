@@ -35,7 +35,9 @@ def expected():
 
 
 @pytest.mark.parametrize(
-    "settings", [{}, {"PIPELINE_STAGES_DEFAULT_BATCH_SIZE": "7"}], ids=["no settings", "batches of 7"]
+    "settings",
+    [{}, pytest.param({"PIPELINE_STAGES_DEFAULT_BATCH_SIZE": "7"}, marks=pytest.mark.slow)],
+    ids=["no settings", "batches of 7"],
 )
 def test_the_vectors_match_the_model_however_they_were_batched(serve, tmp_path, expected, settings):
     shutil.copytree(REPOSITORY / "predictors", tmp_path / "predictors")

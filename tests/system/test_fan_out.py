@@ -28,6 +28,7 @@ def server(serve_for_module):
     return serve_for_module(EVAL, EVAL, SHOW, ECHO, example=["Many(['1', '2'])"], config=config)
 
 
+@pytest.mark.both_indexes
 @pytest.mark.parametrize(
     ("source", "output"),
     [
@@ -49,6 +50,7 @@ def test_what_the_gather_gets(server, source, output):
     assert server.predict([source])["outputs"] == [output]
 
 
+@pytest.mark.both_indexes
 @pytest.mark.parametrize(
     ("source", "stage", "code", "words"),
     [
@@ -71,6 +73,7 @@ def test_a_failed_part_fails_its_input_and_no_other(server, source, stage, code,
     assert words in error["message"]
 
 
+@pytest.mark.both_indexes
 def test_a_retry_runs_only_the_parts_that_did_not_succeed(server):
     good, bad = unique(), unique()
     server.release(good)
@@ -83,11 +86,14 @@ def test_a_retry_runs_only_the_parts_that_did_not_succeed(server):
     assert len(server.notes(good)) == before
 
 
+@pytest.mark.both_indexes
 def test_a_file_passes_through_parts(server):
     [[shown, file]] = server.predict(["Many(['Many([])', 'Done(Path(\"probe.py\"))'])"])["outputs"]
     assert (shown, server.http.get(file["url"]).text) == ("[]", (server.folder / "probe.py").read_text())
 
 
+@pytest.mark.both_indexes
+@pytest.mark.slow
 def test_two_gathers_close_two_levels_and_a_kill_loses_no_part(serve):
     split = "from pipeline import Many\ndef predictor(inputs):\n    return [Many(t.split({!r})) for t in inputs]"
     upper = """
@@ -110,6 +116,7 @@ def test_two_gathers_close_two_levels_and_a_kill_loses_no_part(serve):
     assert [stage["name"] for stage in job["stages"]] == [f"predictor_{n}" for n in range(1, 6)]
 
 
+@pytest.mark.slow
 def test_a_huge_input_starves_no_small_job(serve):
     split = "from pipeline import Many\ndef predictor(inputs):\n    return [Many(range(n)) for n in inputs]"
     work = """

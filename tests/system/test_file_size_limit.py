@@ -50,6 +50,7 @@ def test_an_output_past_the_limit_fails_only_its_input(server, kind):
     assert f"limit of {LIMIT} bytes" in error["message"]
 
 
+@pytest.mark.both_indexes
 def test_outputs_that_pass_the_limit_only_together_are_all_kept(server):
     assert server.predict([["text", 1_500_000]] * 8)["outputs"] == [1_500_000] * 8
 
@@ -62,6 +63,7 @@ def test_chunks_past_the_limit_fail_only_their_input(server, chunks):
     assert "file size limit" in job["errors"][0]["message"]
 
 
+@pytest.mark.both_indexes
 @pytest.mark.parametrize(
     "body", [{"json": {"inputs": ["x" * 5_000_000]}}, {"files": {"inputs": ("large.bin", bytes(5_000_000))}}]
 )
@@ -73,11 +75,13 @@ def test_a_request_past_the_limit_gets_507_and_the_server_stays_ready(server, bo
     assert server.predict([["text", 3]])["outputs"] == [3]
 
 
+@pytest.mark.slow
 def test_the_wal_is_reused_before_it_reaches_the_limit(server):
     for _ in range(300):
         assert server.predict([["text", 3]])["outputs"] == [3]
 
 
+@pytest.mark.slow
 @pytest.mark.sqlite_only
 def test_an_index_near_the_limit_refuses_jobs_until_some_are_forgotten(serve):
     server = serve(ECHO, command=limited())

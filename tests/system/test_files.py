@@ -78,6 +78,7 @@ def form(*parts):
     return {"content": body + b"--B--\r\n", "headers": {"Content-Type": "multipart/form-data; boundary=B"}}
 
 
+@pytest.mark.both_indexes
 @pytest.mark.parametrize("how", ["form", "json", "msgpack"])
 def test_files_arrive_in_order_under_safe_names_and_the_job_has_the_names_as_sent(server, how):
     files = {name: CONTENT[: n * 20_001] for n, name in enumerate(NAMES)}
@@ -107,11 +108,13 @@ def test_a_compressed_form_works(server):
     assert reply.json()["outputs"] == [["a", CONTENT.hex()]]
 
 
+@pytest.mark.both_indexes
 def test_a_bad_file_fails_alone_and_the_others_run_again_from_their_originals(server):
     job = upload(server, ("a", b"\x01"), ("b", b"bad"), ("c", b"\x02")).json()
     assert job["outputs"] == [["a", "01"], None, ["c", "02"]]
 
 
+@pytest.mark.both_indexes
 @pytest.mark.parametrize(
     ("request_", "status", "words"),
     [
@@ -141,6 +144,7 @@ def test_a_refusal_names_the_cause_and_leaves_no_file(server, request_, status, 
     assert spool(server) <= before
 
 
+@pytest.mark.both_indexes
 def test_an_upload_is_no_job_until_it_is_whole_and_one_that_is_given_up_leaves_nothing(server):
     before, jobs, body = spool(server), listed(server), form((b'name="inputs"; filename="a"', CONTENT))["content"]
     opening = head("POST /jobs", "Content-Type: multipart/form-data; boundary=B", f"Content-Length: {len(body)}")
@@ -150,6 +154,7 @@ def test_an_upload_is_no_job_until_it_is_whole_and_one_that_is_given_up_leaves_n
     until(lambda: spool(server) <= before, "the draft to go")
 
 
+@pytest.mark.both_indexes
 def test_the_same_files_under_one_key_are_one_job_however_they_are_sent(server):
     headers = {"Idempotency-Key": unique()}
     first = upload(server, ("a", CONTENT), headers=headers).json()
@@ -160,6 +165,7 @@ def test_the_same_files_under_one_key_are_one_job_however_they_are_sent(server):
     assert spool(server) <= before
 
 
+@pytest.mark.both_indexes
 def test_a_returned_file_is_served_with_its_type_and_ranges_and_goes_with_its_job(server):
     before = spool(server)
     job = upload(server, ("é 1.wav", CONTENT), params='{"pass": true}', priority="").json()
@@ -218,6 +224,7 @@ def test_one_path_written_for_several_inputs_gives_each_its_own_content(serve):
     server.wait_for_log("'same.txt' for several inputs; give each its own path")
 
 
+@pytest.mark.both_indexes
 def test_one_output_by_itself(server):
     job = server.predict(["None", "{'a': (1,)}", "1 / 0", "Path('missing')", "['x' * 100_000]"])
     none, plain, failed, missing, large, beyond = (server.http.get(f"/jobs/{job['id']}/outputs/{n}") for n in range(6))
@@ -232,11 +239,14 @@ def test_one_output_by_itself(server):
     assert server.http.get(url, params={"wait": 50}).status_code == 204
 
 
+@pytest.mark.both_indexes
 def test_a_file_is_served_by_itself_whatever_else_its_batch_made(server):
     job = server.predict([repr("written('ж' * 100, 'text')"), repr("'x' * 1_100_000")])
     assert server.http.get(f"/jobs/{job['id']}/outputs/0").text == "text"
 
 
+@pytest.mark.both_indexes
+@pytest.mark.slow
 def test_a_file_with_no_room_holds_up_only_its_own_input_and_its_tries_keep_no_files(server):
     before, too_large = spool(server), 2 * shutil.disk_usage(server.folder).free
     huge = f"[written('first', 'a'), hollow('huge', {too_large})]"
@@ -259,6 +269,8 @@ def test_a_call_that_fails_gives_back_the_copies_that_it_was_lent(server):
     assert server.http.post("/predict", **form(bad, copies)).json()["outputs"] == [None, 0]
 
 
+@pytest.mark.both_indexes
+@pytest.mark.slow
 def test_files_survive_a_kill_keep_the_prefix_and_are_swept(serve):
     holding = "import probe\ndef predictor(inputs):\n    probe.hold('gate')\n    return inputs"
     server = serve(FIRST, holding, config={"root_path": "/ml/a", "keep_results": 3})
@@ -273,6 +285,7 @@ def test_files_survive_a_kill_keep_the_prefix_and_are_swept(serve):
     until(lambda: not spool(server) and not list(server.folder.glob(".pipeline/scratch/*")), "the files to go")
 
 
+@pytest.mark.slow
 def test_the_example_can_be_a_file(tmp_path):
     folder = write_folder(tmp_path, "def predictor(inputs):\n    return inputs", FIRST)
     (folder / "sample.bin").write_bytes(b"\x07")

@@ -60,6 +60,7 @@ def server(serve_for_module):
     return serve_for_module(FIRST, BRANCH, BRANCH, JOIN, example=["{}"], config={"stages": DIAMOND})
 
 
+@pytest.mark.both_indexes
 @pytest.mark.parametrize(
     ("source", "output"),
     [
@@ -83,6 +84,7 @@ def test_what_the_join_gets(server, source, output):
     assert server.predict([source])["outputs"] == [output]
 
 
+@pytest.mark.both_indexes
 @pytest.mark.parametrize(
     ("source", "stage", "code", "words"),
     [
@@ -102,6 +104,7 @@ def test_a_fault_fails_its_input_and_no_other(server, source, stage, code, words
     assert words in error["message"]
 
 
+@pytest.mark.both_indexes
 def test_branches_run_at_the_same_time(server):
     gate = unique()
     id = server.submit([repr(dict.fromkeys("23", f"probe.hold({gate!r})"))])
@@ -117,6 +120,7 @@ def test_a_skipped_stage_is_not_in_the_timings_and_makes_no_other_cold(server):
     assert not any(visit["cold"] for visit in server.predict(["To('predictor_3', {})", "{}"])["stages"])
 
 
+@pytest.mark.both_indexes
 @pytest.mark.parametrize(("ending", "status"), [("Done(1)", "succeeded"), ("ValueError()", "failed")])
 def test_an_input_that_ends_in_one_branch_does_not_wait_for_the_other(server, ending, status):
     gate = unique()
@@ -126,6 +130,7 @@ def test_an_input_that_ends_in_one_branch_does_not_wait_for_the_other(server, en
     assert server.predict(["{}"])["outputs"] == [both()]
 
 
+@pytest.mark.both_indexes
 def test_a_retry_runs_only_the_branch_that_had_not_finished(server):
     name, gate = unique(), unique()
     id = server.submit([repr({"2": f"ran({name!r})", "3": f"probe.hold({gate!r}) or ran({name!r}, ValueError())"})])
@@ -143,6 +148,8 @@ def test_a_named_function_runs_in_each_branch(server):
     assert server.predict(["{}"], function="loud")["outputs"] == [both("PREDICTOR_2", "PREDICTOR_3")]
 
 
+@pytest.mark.both_indexes
+@pytest.mark.slow
 def test_a_half_finished_graph_outlasts_a_crash_and_cannot_be_rewired(serve):
     server = serve(FIRST, BRANCH, BRANCH, JOIN, config={"stages": DIAMOND})
     id = server.submit([repr({"2": "ran('first')", "3": "probe.hold('gate') or 3"})])
@@ -185,6 +192,7 @@ DOCUMENTS = {
 }
 
 
+@pytest.mark.slow
 def test_parts_in_branches_with_streams_a_remote_join_and_a_reload(serve, standalone, cli):
     stages = DOCUMENTS | {"predictor_5": DOCUMENTS["predictor_5"] | {"workers": 0}}
     config = {"stages": stages, "worker_keys": [KEY]}
@@ -215,11 +223,11 @@ def test_parts_in_branches_with_streams_a_remote_join_and_a_reload(serve, standa
     ("example", "batch_size", "shown"),
     [
         (["longer words", "a b c d e f g h i", "last"], "auto", "['longer words', 2, ['longer', 'words'], ['LONGER', "),
-        (["word"], 1, "['word', 1, ['word'], ['WORD']]"),
-        (["a"], "auto", "returned 'a' to predictor_5"),
-        (["longer words"], 1, "not called"),
-        (["a b c d e f g h i"], "auto", "not called"),
-        (["one ends"], "auto", "not called"),
+        pytest.param(["word"], 1, "['word', 1, ['word'], ['WORD']]", marks=pytest.mark.slow),
+        pytest.param(["a"], "auto", "returned 'a' to predictor_5", marks=pytest.mark.slow),
+        pytest.param(["longer words"], 1, "not called", marks=pytest.mark.slow),
+        pytest.param(["a b c d e f g h i"], "auto", "not called", marks=pytest.mark.slow),
+        pytest.param(["one ends"], "auto", "not called", marks=pytest.mark.slow),
     ],
 )
 def test_the_example_brings_a_join_what_a_job_would_or_nothing(tmp_path, example, batch_size, shown):
@@ -232,6 +240,7 @@ def test_the_example_brings_a_join_what_a_job_would_or_nothing(tmp_path, example
     assert shown in checked.stdout
 
 
+@pytest.mark.slow
 def test_a_branch_that_reads_the_input_cannot_ask_for_what_no_caller_can_send(tmp_path):
     typed = "import numpy as np\ndef predictor(inputs: list[np.ndarray]):\n    return inputs"
     stages = {
@@ -243,6 +252,8 @@ def test_a_branch_that_reads_the_input_cannot_ask_for_what_no_caller_can_send(tm
     assert "no caller can send a value of type ndarray" in checked.stdout + checked.stderr
 
 
+@pytest.mark.slow
+@pytest.mark.both_indexes
 def test_a_large_value_is_stored_once_for_all_its_readers(serve):
     held = "import probe\ndef predictor(inputs):\n    probe.hold('gate')\n    return [len(value) for value in inputs]"
     stages = {f"predictor_{n}": {"after": ["input"]} for n in (2, 3)}
@@ -265,6 +276,7 @@ def test_a_large_value_is_stored_once_for_all_its_readers(serve):
     until(lambda: not server.spool(), "the value to be deleted")
 
 
+@pytest.mark.slow
 def test_a_join_is_not_tried_on_an_example_that_a_source_has_not_seen(serve):
     strict = "def predictor(inputs):\n    return [own['predictor_2'] + own['predictor_3'] for own in inputs]"
     stages = DIAMOND | {"predictor_2": {"workers": 0}}
@@ -273,6 +285,7 @@ def test_a_join_is_not_tried_on_an_example_that_a_source_has_not_seen(serve):
     assert "KeyError" not in server.log
 
 
+@pytest.mark.both_indexes
 def test_a_stream_that_done_cuts_off_is_reset(server):
     stream, done = unique(), unique()
     id = server.submit([repr({"2": stream, "3": f"probe.hold({done!r}) or Done(1)"})], function="second_streams")
@@ -284,6 +297,7 @@ def test_a_stream_that_done_cuts_off_is_reset(server):
     assert (kind, reset["stage"], job["outputs"]) == ("reset", "predictor_2", [1])
 
 
+@pytest.mark.slow
 def test_a_stage_whose_output_does_not_fit_its_reader_is_noticed(serve):
     typed = "def predictor(inputs: list[dict[str, int]]):\n    return inputs"
     server = serve(FIRST, BRANCH, BRANCH, typed, config={"stages": DIAMOND | {"default": {"validate": True}}})

@@ -34,6 +34,7 @@ def a_git_url(source, program):
     return f"git+{source.as_uri()}"
 
 
+@pytest.mark.slow
 @pytest.mark.sqlite_only
 def test_init_and_serve_work_with_only_the_declared_dependencies(serve, tmp_path, source, program):
     venv = tmp_path / "venv"

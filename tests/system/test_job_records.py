@@ -15,6 +15,7 @@ METADATA = {"order": 7, "note": "é\n\x1b[2J\u2028\x7f"}
 SEES_PARAMS = "def predictor(inputs, params):\n    return params"
 
 
+@pytest.mark.both_indexes
 def test_metadata_comes_back_every_way_and_reaches_no_predictor(serve, request):
     server, receiver = serve(SEES_PARAMS, config=CONFIG), request.getfixturevalue("receive")()
     packed = msgspec.msgpack.encode({"inputs": [1], "metadata": METADATA})
@@ -42,7 +43,7 @@ def test_metadata_comes_back_every_way_and_reaches_no_predictor(serve, request):
     refusal(post({"a": "y"}), 422)
 
 
-@pytest.mark.parametrize("log_format", ["text", "json"])
+@pytest.mark.parametrize("log_format", ["text", pytest.param("json", marks=pytest.mark.slow)])
 def test_the_job_log_has_one_line_for_each_job_that_failed_or_was_slow(serve, log_format):
     slow = "import time\ndef predictor(inputs):\n    time.sleep(2 * ('slow' in inputs))\n    return inputs"
     server = serve(
@@ -68,6 +69,8 @@ def test_the_job_log_has_one_line_for_each_job_that_failed_or_was_slow(serve, lo
     assert "after 10 s if /predict" in refusal(server.http.get(f"/jobs/{failed['id']}"), 404)
 
 
+@pytest.mark.slow
+@pytest.mark.both_indexes
 def test_jobs_show_tells_how_a_job_was_run_and_how_its_webhook_fared(serve, request, cli):
     server, receiver = serve(FIRST, SECOND, config=CONFIG), request.getfixturevalue("receive")()
     receiver.status = 500

@@ -3,6 +3,8 @@
 import subprocess
 import sys
 
+import pytest
+
 from tests.served import PATIENCE, environment, run_command, write_folder
 
 ASCII = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
@@ -25,6 +27,7 @@ def accented_folder(tmp_path):
     return folder
 
 
+@pytest.mark.slow
 def test_it_arrives_through_a_server(serve, tmp_path):
     server = serve(folder=accented_folder(tmp_path), env=ASCII | {"GIVEN": "où"})
     assert server.predict(["WRITTEN", "PASSED"])["outputs"] == ["né ☃", "où"]

@@ -34,7 +34,14 @@ def restarts(server):
     return server.metric("pipeline_worker_restarts_total", reason="out_of_memory")
 
 
-@pytest.mark.parametrize("culprit", ["cuda", *["host"] * (sys.platform == "linux"), "killed"])
+@pytest.mark.parametrize(
+    "culprit",
+    [
+        "cuda",
+        *[pytest.param("host", marks=pytest.mark.slow)] * (sys.platform == "linux"),
+        pytest.param("killed", marks=pytest.mark.slow),
+    ],
+)
 def test_an_input_that_runs_out_of_memory_alone_ends_the_worker_with_137_and_then_fails(server, culprit):
     before, exits = restarts(server), server.log.count("(exit status 137)")
     job = server.predict(["a", culprit, "b"])
@@ -59,6 +66,7 @@ def test_a_batch_too_large_is_halved_and_the_ceiling_outlasts_a_restart(serve):
     assert sizes_for_32(serve()) == [4] * 8
 
 
+@pytest.mark.slow
 def test_a_crash_a_hang_or_a_broken_model_while_measuring_lowers_the_size_and_the_start_goes_on(serve):
     source = """
         import os, time, probe
@@ -81,6 +89,7 @@ def test_a_crash_a_hang_or_a_broken_model_while_measuring_lowers_the_size_and_th
     assert {name: server.notes(name) for name in faults} == {name: [8] for name in faults}
 
 
+@pytest.mark.slow
 def test_each_librarys_wording_lowers_the_ceiling_in_two_failed_calls(serve):
     errors = [
         'Exception("Available memory of 12 is smaller than requested bytes of 96")',

@@ -76,6 +76,7 @@ def test_uploads_streams_and_remote_workers(serve, behind, standalone, tmp_path)
         assert next(events)[1]["outputs"] == ["hold"]
 
 
+@pytest.mark.slow
 def test_a_refusal_by_the_proxy_is_no_rows_fault(serve, behind, tmp_path):
     done = run_photos(behind(serve(MODEL), DEFAULTS), tmp_path)
     assert (done.returncode, "client_max_body_size" in done.stderr) == (1, True)

@@ -50,6 +50,7 @@ def behind_a_gate(server, requests):
     return list(map(server.result, ids))
 
 
+@pytest.mark.both_indexes
 def test_each_input_has_its_jobs_params_even_when_the_batch_runs_again(server):
     requests = [{"inputs": ["a", "b"], "params": {"n": 1}}, {"inputs": ["bad"]}, {"inputs": ["c"], "params": None}]
     jobs = behind_a_gate(server, requests)
@@ -63,6 +64,7 @@ def test_params_can_come_in_msgpack_and_reach_a_later_stage(server):
     assert msgspec.msgpack.decode(reply.content)["outputs"] == [[2, {"n": 7}]]
 
 
+@pytest.mark.both_indexes
 def test_a_batch_agrees_on_batch_by_and_is_filled_past_other_values(server):
     name, langs = unique(), ["en", "de", None, 1, True] * 8
     requests = [{"inputs": [name], "params": {"lang": lang, "other": n}} for n, lang in enumerate(langs)]
@@ -152,6 +154,7 @@ def finalize(inputs, outputs):
 """
 
 
+@pytest.mark.slow
 def test_finalize_follows_each_committed_call_and_its_faults_cost_no_input_anything(serve):
     config = {"stages": {"default": {"attempts": 1, "timeout": 2, "batch_size": 4}}}
     server = serve(FINALIZING, example=["example"], config=config)

@@ -69,6 +69,7 @@ def test_a_stage_runs_in_its_own_environment_and_is_told_what_that_lacks(serve, 
     assert serve(folder=folder).predict([1])["outputs"] == [[2, False]]
 
 
+@pytest.mark.slow
 def test_an_interpreter_that_is_none_or_too_old_is_named(tmp_path):
     folder = write_folder(tmp_path, ECHO, config={"stages": {"default": {"python": "./old"}}})
     pretence = "import platform, runpy, sys; platform.python_version = lambda: '3.9.2'; del sys.argv[0]"
@@ -108,7 +109,7 @@ def service(down, authorization):
         server.shutdown()
 
 
-@pytest.mark.parametrize("is_remote", [False, True])
+@pytest.mark.parametrize("is_remote", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_a_stage_takes_work_only_while_its_service_is_healthy(serve, standalone, tmp_path, is_remote):
     (down := tmp_path / "model" / "down").parent.mkdir()
     down.touch()
@@ -133,6 +134,7 @@ def test_a_stage_takes_work_only_while_its_service_is_healthy(serve, standalone,
     assert len(server.notes("loads")) == 1 and "s3cret" not in worker.log
 
 
+@pytest.mark.slow
 def test_tune_finds_the_largest_batch_that_fits_and_it_is_kept(serve, tmp_path):
     raising = "def predictor(inputs):\n    if len(inputs) > 37: raise MemoryError\n    return inputs\n"
     dying = "import os\ndef predictor(inputs):\n    if len(inputs) > 20: os._exit(137)\n    return inputs\n"

@@ -86,6 +86,7 @@ def test_a_fault_in_some_ranks_replaces_the_group_and_fails_only_its_input(serve
     assert all(map(is_gone, before))
 
 
+@pytest.mark.slow
 def test_a_stuck_rank_meets_the_timeout(serve):
     server = serve(RANKED, config={"stages": {"default": {"ranks": 2, "timeout": 2}}})
     assert server.predict(["1 sticks"])["errors"][0]["code"] == "stage_timeout"
@@ -93,6 +94,7 @@ def test_a_stuck_rank_meets_the_timeout(serve):
     assert server.stop() == 0
 
 
+@pytest.mark.slow
 def test_a_rank_that_cannot_load_stops_the_start_while_rank_0_waits_for_it(tmp_path):
     source = "import ctypes, os\nassert os.environ['RANK'] == '0', 'no shard'\nctypes.PyDLL(None).sleep(600)"
     failed = run_command("check", write_folder(tmp_path, source, config={"stages": {"default": {"ranks": 2}}}))

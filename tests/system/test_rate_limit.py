@@ -2,6 +2,8 @@
 
 import time
 
+import pytest
+
 from tests.served import run_command, write_folder
 from tests.workers import KEY, wait_for_workers
 
@@ -21,6 +23,7 @@ def predictor(inputs):
 """
 
 
+@pytest.mark.both_indexes
 def test_warm_up_halves_and_second_tries_share_the_rate_with_a_remote_worker(serve, standalone):
     own = {"rate_limit": "8 calls/s", "batch_size": 4}
     server = serve(PAID, example=list("abcdefgh"), config={"worker_keys": [KEY], "stages": {"default": own}})

@@ -81,6 +81,7 @@ def test_a_reload_drops_no_request_and_bad_code_leaves_the_old_serving(start, cl
     assert server.metric("pipeline_worker_restarts_total") == 0
 
 
+@pytest.mark.both_indexes
 def test_a_running_batch_ends_with_the_old_code_and_other_stages_can_be_left(start, cli):
     server = start()
     id, first = server.submit(["hold"]), server.worker(0).pid
@@ -115,6 +116,7 @@ def test_watching_brings_in_each_change(start):
     assert len(server.notes("loads")) == 4
 
 
+@pytest.mark.slow
 def test_workers_that_run_apart_are_reloaded_too_and_can_log_json(start, standalone, cli):
     server = start(config={"stages": {"predictor_2": {"workers": 0}}}, ready=False)
     worker = standalone.on_index(server.folder, "predictor_2", "--log-format", "json")

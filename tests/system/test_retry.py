@@ -64,6 +64,7 @@ def calls_with(server, name, notes="calls"):
     return [(at, inputs) for at, inputs in server.notes(notes) if any(text.split()[0] == name for text in inputs)]
 
 
+@pytest.mark.both_indexes
 def test_in_an_inputs_place_it_puts_back_only_that_input_for_that_long(server):
     assert server.predict(["a place 2", "b place 0"])["outputs"] == ["a", "b"]
     times = [at for at, _ in calls_with(server, "a")]
@@ -84,6 +85,7 @@ def test_parts_task_groups_and_a_retry_inside_done(server):
     assert server.predict(["f raise 1", "g raise 2"], function="group")["outputs"] == ["f", "g"]
 
 
+@pytest.mark.both_indexes
 @pytest.mark.parametrize("how", ["place", "raise"])
 def test_a_stream_starts_again_and_an_input_that_had_ended_does_not(server, how):
     id = server.submit([f"h{how} place 0", f"i {how} 1"], function="stream")
@@ -97,6 +99,7 @@ def test_a_stream_starts_again_and_an_input_that_had_ended_does_not(server, how)
     ]
 
 
+@pytest.mark.both_indexes
 def test_a_delayed_input_is_shown_and_holds_no_worker(server, cli):
     id = server.submit(["j long 1"])
     stage = until(lambda: (stage := server.stages()[1])["delayed"] and stage)
@@ -109,6 +112,7 @@ def test_a_delayed_input_is_shown_and_holds_no_worker(server, cli):
     assert (server.result(id)["status"], server.stages()[1]["depth"]) == ("cancelled", 0)
 
 
+@pytest.mark.both_indexes
 def test_queue_timeout_ends_it_and_says_why(server):
     [error] = server.result(server.submit(["l raise 999"], queue_timeout=1))["errors"]
     tries = len(calls_with(server, "l"))
@@ -141,6 +145,7 @@ def test_the_ways_to_give_a_time():
     assert 3000 < Retry(email.utils.formatdate(time.time() + 3600, usegmt=True)).after <= 3600
 
 
+@pytest.mark.slow
 def test_the_example_is_tried_again_and_check_says_if_it_never_passes(tmp_path):
     passing = run_command("check", write_folder(tmp_path / "a", RETRYING, example=["a raise 2"]))
     assert (passing.returncode, "returned 'a'" in passing.stdout) == (0, True)

@@ -2,6 +2,8 @@
 
 import signal
 
+import pytest
+
 from tests.served import until
 
 FAILS_THEN_WAITS = """
@@ -15,6 +17,8 @@ def predictor(inputs):
 """
 
 
+@pytest.mark.slow
+@pytest.mark.both_indexes
 def test_a_retry_is_refused_past_the_limit_and_in_a_drain_and_changes_nothing(serve):
     server = serve(FAILS_THEN_WAITS, config={"limits": {"queued": 4}})
     ids = [server.predict([1, 2, 3, 4])["id"] for _ in range(5)]

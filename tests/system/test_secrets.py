@@ -57,6 +57,7 @@ def check_stages(folder, loads=1):
     assert inherited(folder, "predictor_2") == [SECONDS | STAGES | ORDINARY] * loads
 
 
+@pytest.mark.slow
 def test_under_serve_and_after_a_reload_and_for_a_worker_that_dials_in(serve, standalone, folder):
     server = serve(folder=folder, env=ALL)
     assert run_command("reload", folder).returncode == 0
@@ -79,7 +80,11 @@ def test_under_pipeline_which_reads_none_of_the_servers_keys(folder):
 
 @pytest.mark.parametrize(
     ("index", "secrets"),
-    [("postgresql://${WHO}:${P}@${HOST}/db", {"P"}), ("${URL}", {"URL"}), ("postgresql:///db?password=${P}", {"P"})],
+    [
+        ("postgresql://${WHO}:${P}@${HOST}/db", {"P"}),
+        pytest.param("${URL}", {"URL"}, marks=pytest.mark.slow),
+        pytest.param("postgresql:///db?password=${P}", {"P"}, marks=pytest.mark.slow),
+    ],
 )
 def test_of_the_index_url_only_the_password_is_secret(tmp_path, index, secrets):
     folder = write_folder(tmp_path, STAGE, config={"index": index})

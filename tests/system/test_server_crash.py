@@ -34,6 +34,7 @@ def predictor(inputs):
 """
 
 
+@pytest.mark.both_indexes
 def test_a_sigkill_to_everything_loses_nothing_and_repeats_no_finished_stage(serve):
     server = serve(*(SIGNING.format(stage=stage) for stage in (1, 2, 3)))
     jobs = {"ended": server.submit(["ended"])}
@@ -75,6 +76,7 @@ def test_a_sigkill_to_the_supervisor_alone_leaves_no_process(serve):
     assert serve(flags=["--port", port]).result(id)["outputs"] == ["a"]
 
 
+@pytest.mark.slow
 def test_deadlines_and_retention_do_not_count_the_time_when_no_server_ran(serve):
     server = serve(SIGNING.format(stage=1), config={"keep_results": 8})
     ended = server.submit(["ended"])
@@ -92,6 +94,7 @@ def test_deadlines_and_retention_do_not_count_the_time_when_no_server_ran(serve)
     assert server.result(waiting)["status"] == "succeeded"
 
 
+@pytest.mark.slow
 @pytest.mark.sqlite_only
 def test_another_process_that_holds_the_write_lock_only_delays_jobs(serve):
     server = serve(ECHO)
@@ -112,6 +115,8 @@ def test_another_process_that_holds_the_write_lock_only_delays_jobs(serve):
     assert server.metric("pipeline_worker_restarts_total") == 0
 
 
+@pytest.mark.both_indexes
+@pytest.mark.slow
 def test_twelve_workers_start_on_an_empty_folder_and_run_each_input_once(serve):
     stages = [SIGNING.format(stage=stage) for stage in (1, 2)]
     server = serve(*stages, config={"stages": {"default": {"workers": 6, "batch_size": 4}}})
@@ -124,6 +129,7 @@ def test_twelve_workers_start_on_an_empty_folder_and_run_each_input_once(serve):
     assert "locked" not in server.log
 
 
+@pytest.mark.both_indexes
 def test_a_changed_list_of_stages_is_refused_until_the_unfinished_jobs_are_dealt_with(serve):
     server = serve(SIGNING.format(stage=1))
     id = server.submit(["stop-at-1"])

@@ -30,6 +30,7 @@ def test_stages_load_at_once_and_run_in_numeric_order_from_the_example_on(serve,
     assert server.predict(["a"])["outputs"] == ["a 2 9 10"]
 
 
+@pytest.mark.slow
 def test_loading_has_no_timeout_and_jobs_are_accepted_meanwhile_also_after_a_hard_kill(serve):
     def health(server):
         return [server.http.get(f"/health/{kind}").status_code for kind in ("live", "ready")]
@@ -51,6 +52,7 @@ def test_loading_has_no_timeout_and_jobs_are_accepted_meanwhile_also_after_a_har
     assert server.worker(0).pid == pid
 
 
+@pytest.mark.slow
 def test_a_profile_spares_a_restart_the_measuring_until_the_code_changes_or_it_is_damaged(serve):
     def measures():
         (folder / "calls.notes").unlink(missing_ok=True)
@@ -70,6 +72,7 @@ def test_a_profile_spares_a_restart_the_measuring_until_the_code_changes_or_it_i
     assert measures()
 
 
+@pytest.mark.both_indexes
 def test_a_lone_job_waits_only_for_max_wait_and_a_full_batch_not_at_all(serve):
     stages = {"default": {"batch_size": 4}, "predictor_1": {"max_wait": "500ms"}, "predictor_2": {"max_wait": "10m"}}
     server = serve(ECHO, ECHO, config={"stages": stages})
@@ -155,7 +158,7 @@ def test_the_operators_placement_stands(script):
     ("source", "words"),
     [
         ("import not_installed", ['predictor_2.py", line 4, in <module>', "No module named 'not_installed'"]),
-        ("predict = len", ["predictor_2.py has no function named predictor"]),
+        pytest.param("predict = len", ["predictor_2.py has no function named predictor"], marks=pytest.mark.slow),
     ],
 )
 def test_a_stage_that_cannot_load_stops_the_start_and_leaves_no_process(serve, source, words):
@@ -177,6 +180,7 @@ def test_check_finds_a_miscount_that_one_input_would_hide(tmp_path):
     assert "predictor_1.py returned 1 output for 2 inputs" in result.stderr
 
 
+@pytest.mark.slow
 def test_check_blames_the_stage_that_cannot_read_what_it_is_handed(tmp_path):
     source = """
         class Unloadable:

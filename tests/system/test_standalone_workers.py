@@ -23,6 +23,7 @@ def start(serve, **config):
     return server
 
 
+@pytest.mark.both_indexes
 def test_each_stage_runs_by_itself_and_outlives_the_server(serve, standalone, tmp_path):
     server = start(serve, api_keys=[], stages={"default": {"attempts": 1}})
     early, ready_file = server.submit(["a"]), tmp_path / "ready"
@@ -45,6 +46,8 @@ def test_each_stage_runs_by_itself_and_outlives_the_server(serve, standalone, tm
     assert second.process.wait(PATIENCE) == 0 and states(server, 1) == []
 
 
+@pytest.mark.both_indexes
+@pytest.mark.slow
 def test_the_next_in_a_seat_frees_at_once_what_a_killed_one_held(serve, standalone, cli):
     server = start(serve)
     standalone.on_index(server.folder, "predictor_1")
@@ -61,6 +64,7 @@ def test_the_next_in_a_seat_frees_at_once_what_a_killed_one_held(serve, standalo
     assert successor.process.wait(PATIENCE) == 0
 
 
+@pytest.mark.slow
 def test_each_process_needs_only_its_own_secrets_but_the_same_stages(serve, standalone):
     config = {"api_keys": ["${API_KEY}"], "stages": {"predictor_1": {"env": {"TOKEN": "${MODEL_TOKEN}"}}}}
     server = serve(ECHO, config=config, flags=["--no-workers"], env={"API_KEY": "k"}, ready=False)

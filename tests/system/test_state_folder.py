@@ -90,6 +90,8 @@ def all_succeed(server, accepted):
     assert {id: server.result(id)["outputs"] for id in accepted} == {id: [text] for id, text in accepted.items()}
 
 
+@pytest.mark.both_indexes
+@pytest.mark.slow
 @pytest.mark.parametrize("harm", [remove, replace])
 def test_all_but_the_index_is_made_again_and_still_works(serve, standalone, harm, cli):
     server = serve(MODEL, ECHO, config={"stages": {"predictor_2": {"workers": 0}}}, ready=False)
@@ -136,7 +138,7 @@ def test_all_but_the_index_is_made_again_and_still_works(serve, standalone, harm
         pytest.param(remove, "index.db-wal", signal.SIGKILL, marks=pytest.mark.slow),
         pytest.param(remove, "index.db-shm", signal.SIGTERM, marks=pytest.mark.slow),
         pytest.param(replace, "index.db", signal.SIGTERM, marks=pytest.mark.slow),
-        (remove, "", signal.SIGTERM),
+        pytest.param(remove, "", signal.SIGTERM, marks=pytest.mark.slow),
         pytest.param(replace, "", signal.SIGTERM, marks=pytest.mark.slow),
     ],
 )
@@ -159,6 +161,7 @@ def test_a_lost_index_takes_no_more_jobs_and_those_it_took_survive_a_restart(ser
     assert again.predict([LARGE])["outputs"] == [LARGE]
 
 
+@pytest.mark.slow
 @pytest.mark.sqlite_only
 def test_an_index_that_is_moved_back_serves_again_and_leaves_no_stale_copy(serve, tmp_path, cli):
     server = serve(ECHO)
@@ -192,7 +195,7 @@ def test_a_worker_beside_a_lost_index_exits_once_the_server_has_left_it(serve, s
 
 
 @pytest.mark.sqlite_only
-@pytest.mark.parametrize("name", ["index.db", "index.db-wal"])
+@pytest.mark.parametrize("name", ["index.db", pytest.param("index.db-wal", marks=pytest.mark.slow)])
 def test_an_index_that_is_emptied_stops_the_server_as_damaged(serve, name):
     server = serve(ECHO)
     server.predict(["a"])
@@ -201,6 +204,7 @@ def test_an_index_that_is_emptied_stops_the_server_as_damaged(serve, name):
     assert "index.db is damaged" in server.log
 
 
+@pytest.mark.both_indexes
 def test_a_file_in_a_folders_place_is_named_until_it_is_gone(serve):
     server = serve(MODEL)
     for name in ("spool", "owners", "scratch", "cache" if postgres.IS_SERVED else "pipes"):
@@ -213,6 +217,8 @@ def test_a_file_in_a_folders_place_is_named_until_it_is_gone(serve):
     assert "Traceback" not in server.log
 
 
+@pytest.mark.slow
+@pytest.mark.both_indexes
 def test_an_input_whose_copy_is_removed_during_its_call_runs_again(serve):
     server = serve(MODEL)
     id = server.http.post("/jobs", files={"inputs": ("hold.txt", b"text")}).json()["id"]
@@ -244,6 +250,7 @@ def bound_by_modes(program):
     return [program("setpriv"), f"--bounding-set={dropped}", f"--inh-caps={dropped}"] * (os.geteuid() == 0) + [*COMMAND]
 
 
+@pytest.mark.both_indexes
 def test_whatever_is_made_read_only_is_named_and_blames_no_input(serve, bound_by_modes):
     server = serve(MODEL, command=bound_by_modes)
     serves_everything(server)

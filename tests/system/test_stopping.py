@@ -78,7 +78,12 @@ def signal_all(running, number, *, children_first):
 
 @pytest.mark.parametrize(
     ("number", "children_first", "ways"),
-    [(SIGTERM, True, WAYS), (SIGTERM, False, WAYS), (SIGINT, True, WAYS[:2]), (SIGHUP, True, [None, "forks"])],
+    [
+        (SIGTERM, True, WAYS),
+        pytest.param(SIGTERM, False, WAYS, marks=pytest.mark.slow),
+        pytest.param(SIGINT, True, WAYS[:2], marks=pytest.mark.slow),
+        pytest.param(SIGHUP, True, [None, "forks"], marks=pytest.mark.slow),
+    ],
 )
 def test_a_good_input_runs_again_after_the_restart(serve, number, children_first, ways):
     config = {"drain": 60, "stages": {"default": ONE_TRY | {"workers": len(ways)}}}
@@ -94,6 +99,7 @@ def test_a_good_input_runs_again_after_the_restart(serve, number, children_first
     assert server.metric("pipeline_worker_restarts_total") == 0
 
 
+@pytest.mark.slow
 def test_the_same_holds_for_ranks_that_have_dialled_in(serve, standalone):
     config = {"worker_keys": [KEY], "stages": {"default": ONE_TRY | {"ranks": 2}}}
     server = serve(WITH_CHILDREN, config=config, flags=["--no-workers"], ready=False)
@@ -109,6 +115,7 @@ def test_the_same_holds_for_ranks_that_have_dialled_in(serve, standalone):
     assert server.result(id)["outputs"] == ["good"]
 
 
+@pytest.mark.slow
 def test_without_a_stop_an_input_still_fails(serve):
     server = serve(WITH_CHILDREN, config={"stages": {"default": ONE_TRY}})
     assert server.predict(["a"], function="signals_itself")["errors"][0]["code"] == "worker_crashed"

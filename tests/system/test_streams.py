@@ -5,6 +5,8 @@ import pytest
 from tests.http.harness import connect, head, unique
 from tests.served import ECHO, until
 
+pytestmark = pytest.mark.both_indexes
+
 # Each input is a script. The inputs of a batch take their steps in turn, as those of a language model do.
 STEPS = """
 import os, probe
@@ -259,6 +261,7 @@ def test_a_generator_that_returns_its_outputs_is_told_to_yield_them(server):
     assert "yield `(i, End(value))` instead" in server.predict([["a"]], function="returns")["errors"][0]["message"]
 
 
+@pytest.mark.slow
 def test_a_drain_lets_a_stream_finish(serve):
     server = serve(SYNC, ECHO)
     with server.events(server.submit([[1, {"hold": "gate"}, 2]])) as events:

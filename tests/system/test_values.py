@@ -83,6 +83,7 @@ def server(serve_for_module, tmp_path_factory):
     return serve_for_module(FIRST, LAST, folder=folder)
 
 
+@pytest.mark.both_indexes
 @pytest.mark.parametrize(
     "code",
     [
@@ -192,6 +193,7 @@ def test_msgpack_has_a_timestamp_for_utc_and_text_for_a_time_with_another_offset
     assert msgspec.msgpack.decode(reply.content)["outputs"] == [TOKYO, datetime.fromisoformat(TOKYO)]
 
 
+@pytest.mark.slow
 def test_no_library_is_imported_for_a_predictor_that_did_not(serve):
     source = """
         import collections, sys

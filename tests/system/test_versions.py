@@ -70,6 +70,7 @@ def test_a_version_follows_the_label_and_the_code_that_the_stage_can_load(serve,
     assert versions(server)[0] == first[0].replace("1.10", "2")
 
 
+@pytest.mark.both_indexes
 def test_a_job_that_a_reload_crosses_says_which_input_had_which(serve, tmp_path, cli):
     server = serve(folder=(folder := write(tmp_path / "m", "a")))
     old, id = versions(server), server.submit(["x", "first", *["x"] * 300])
@@ -112,6 +113,7 @@ def test_a_replaced_worker_loads_the_code_that_was_serving(serve, tmp_path, cli)
     server.wait_for_log(r"os.getcwd\(\), 1 / text")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("listed", [False, True], ids=["alone", "listed"])
 def test_a_moved_link_is_followed_and_a_rollback_returns_to_the_earlier_weights(serve, tmp_path, listed, cli):
     source = "weights = open('weights').read()\ndef predictor(inputs):\n    return [weights] * len(inputs)"
@@ -138,6 +140,7 @@ def test_a_moved_link_is_followed_and_a_rollback_returns_to_the_earlier_weights(
     assert weights() == ["v1"]
 
 
+@pytest.mark.slow
 def test_rollbacks_go_back_step_by_step_and_outlast_a_restart(serve, tmp_path, cli):
     folder = write(tmp_path / "model", "a")
     (folder / "predictor_1.py").write_text("open('needed')\n" + stage("a", "first"))
@@ -171,6 +174,7 @@ def in_background(tmp_path, *words):
     return Running(tmp_path, tmp_path / f"{words[0]}.log", [*COMMAND, *words])
 
 
+@pytest.mark.both_indexes
 def test_together_no_input_passes_two_versions_and_none_is_dropped(serve, tmp_path, cli):
     server = serve(folder=(folder := write(tmp_path / "m", "a")))
     ids = [server.submit(["second", *["x"] * 50])]
@@ -193,6 +197,8 @@ def test_together_no_input_passes_two_versions_and_none_is_dropped(serve, tmp_pa
     assert answer(server) == "x a a"
 
 
+@pytest.mark.both_indexes
+@pytest.mark.slow
 def test_together_gives_a_remote_worker_no_work_until_it_is_reloaded_too(serve, standalone, tmp_path, cli):
     config = {"worker_keys": [KEY], "stages": {"predictor_2": {"workers": 0}}, "version": "r"}
     server = serve(folder=(folder := write(tmp_path / "m", "a", **config)), ready=False)
@@ -214,6 +220,7 @@ def test_together_gives_a_remote_worker_no_work_until_it_is_reloaded_too(serve, 
     assert (answer(server), versions(server)[1]) == ("x a a", own)
 
 
+@pytest.mark.slow
 def test_together_holds_for_every_server_on_the_database(serve, tmp_path, cli):
     env = {"PIPELINE_INDEX": postgres.shared().url_for(tmp_path)}
     one, other = (serve(folder=write(tmp_path / name, "a"), env=env) for name in ("one", "other"))
@@ -226,19 +233,33 @@ def test_together_holds_for_every_server_on_the_database(serve, tmp_path, cli):
     assert answer(other) == "x b b"
 
 
+@pytest.mark.slow
 def test_together_is_refused_where_several_stages_begin(serve, cli):
     after = {"predictor_2": {"after": ["input"]}, "predictor_3": {"after": ["predictor_1", "predictor_2"]}}
     server = serve(ECHO, ECHO, ECHO, config={"stages": after})
     assert "pipeline stop --finish" in cli("reload", server.folder, "--together", status=1).output
 
 
-def test_check_warns_of_jobs_that_stop_finish_then_lets_end(serve, tmp_path, cli):
+@pytest.mark.slow
+def test_check_warns_of_unfinished_jobs_that_other_stages_would_strand(serve, tmp_path):
     server = serve(folder=(folder := write(tmp_path / "model", "a")))
     id = server.submit(["second", "x", "x"])
     server.wait_until_held("second")
     assert "Warning" not in check(folder)
     (folder / "predictor_3.py").write_text(stage("c"))
     assert "would refuse to start. 3 unfinished inputs" in check(folder)
+    server.release("second")
+    server.result(id)
+    assert server.stop() == 0
+    assert "Warning" not in check(folder)
+
+
+@pytest.mark.both_indexes
+def test_stop_finish_lets_jobs_end_so_that_the_stages_can_change(serve, tmp_path, cli):
+    server = serve(folder=(folder := write(tmp_path / "model", "a")))
+    id = server.submit(["second", "x", "x"])
+    server.wait_until_held("second")
+    (folder / "predictor_3.py").write_text(stage("c"))
 
     stop = in_background(tmp_path, "stop", folder, "--finish")
     until(lambda: server.http.get("/health/ready").status_code == 503)
@@ -247,13 +268,13 @@ def test_check_warns_of_jobs_that_stop_finish_then_lets_end(serve, tmp_path, cli
     server.release("second")
     assert (stop.process.wait(60), server.process.wait(1)) == (0, 0)
 
-    assert "Warning" not in check(folder)
     server = serve()
     assert (server.job(id)["status"], answer(server)) == ("succeeded", "x a a c")
     assert cli("stop", folder).output == "stopped\n" and server.process.wait(1) == 0
     cli("stop", folder, status=3)
 
 
+@pytest.mark.slow
 def test_a_worker_that_starts_later_shares_the_servers_way_back(serve, standalone, tmp_path, cli):
     config = {"stages": {"predictor_2": {"workers": 0}}}
     server = serve(folder=(folder := write(tmp_path / "m", "a", **config)), ready=False)

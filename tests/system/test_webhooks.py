@@ -66,6 +66,7 @@ def server(serve_for_module):
     return serve_for_module(FIRST, config=CONFIG)
 
 
+@pytest.mark.both_indexes
 @pytest.mark.parametrize(("inputs", "fragment"), [(["é"], ""), ([], ""), (["é"], "#fastdeploy")])
 def test_the_job_is_posted_signed(server, receive, inputs, fragment):
     receiver = receive()
@@ -83,6 +84,7 @@ def test_a_receiver_from_fastdeploy_gets_what_it_expects(server, receive):
     assert receiver.calls[0][0] == "/hook?a=1"
 
 
+@pytest.mark.both_indexes
 def test_a_retried_job_ends_with_a_new_webhook(server, receive):
     receiver = receive()
     id = server.submit([{"fail": "no"}], webhook=receiver.url)
@@ -94,6 +96,7 @@ def test_a_retried_job_ends_with_a_new_webhook(server, receive):
     assert first != second
 
 
+@pytest.mark.both_indexes
 def test_a_redirect_is_a_failure_and_is_not_followed(server, receive):
     receiver = receive()
     receiver.status = 307
@@ -104,12 +107,14 @@ def test_a_redirect_is_a_failure_and_is_not_followed(server, receive):
     assert {path for path, _, _ in receiver.calls} == {"/hook"}
 
 
+@pytest.mark.both_indexes
 def test_a_receiver_that_is_gone_is_given_up_with_a_notice(server, receive):
     receiver = receive()
     receiver.status = 410
     server.wait_for_log(f"notice: gave up the webhook of job {server.submit(['a'], webhook=receiver.url)}")
 
 
+@pytest.mark.both_indexes
 def test_a_receiver_that_never_answers_delays_nobody(server, receive):
     dead, live = receive(), receive()
     dead.is_awake.clear()
@@ -143,6 +148,8 @@ def test_only_listed_hosts_can_be_named(server, receive, url):
     assert "`webhook`" in refusal(server.http.post("/jobs", json={"inputs": [], "webhook": url}), 422)
 
 
+@pytest.mark.both_indexes
+@pytest.mark.slow
 def test_a_webhook_outlives_a_kill_and_keeps_its_job_until_it_is_delivered(serve, receive):
     receiver = receive()
     receiver.status = 503
@@ -157,6 +164,7 @@ def test_a_webhook_outlives_a_kill_and_keeps_its_job_until_it_is_delivered(serve
     until(lambda: server.http.get(f"/jobs/{id}").status_code == 404, "the job to be swept")
 
 
+@pytest.mark.both_indexes
 def test_notices_go_to_the_log_and_the_webhook_and_are_limited(serve, receive):
     receiver = receive()
     source = """
@@ -208,10 +216,15 @@ def test_variables_that_a_webhook_does_not_need_do_not_stop_it(serve, receive):
 @pytest.mark.parametrize(
     ("variable", "value", "named"),
     [
-        ("ALL_PROXY", "socks5://me:hidden@{proxy}", "all_proxy"),
-        ("HTTPS_PROXY", "ftp://me:hidden@{proxy}", "https_proxy is no http, https or socks5 URL"),
+        pytest.param("ALL_PROXY", "socks5://me:hidden@{proxy}", "all_proxy", marks=pytest.mark.slow),
+        pytest.param(
+            "HTTPS_PROXY",
+            "ftp://me:hidden@{proxy}",
+            "https_proxy is no http, https or socks5 URL",
+            marks=pytest.mark.slow,
+        ),
         ("HTTPS_PROXY", "http://me:hidden@{proxy}", "through the proxy in https_proxy"),
-        ("SSL_CERT_FILE", "/no/such/file.pem", "SSL_CERT_FILE=/no/such/file.pem"),
+        pytest.param("SSL_CERT_FILE", "/no/such/file.pem", "SSL_CERT_FILE=/no/such/file.pem", marks=pytest.mark.slow),
     ],
 )
 def test_a_variable_that_stops_webhooks_is_named_in_a_notice(serve, receive, variable, value, named):
@@ -225,6 +238,7 @@ def test_a_variable_that_stops_webhooks_is_named_in_a_notice(serve, receive, var
     assert "hidden" not in server.log and "Traceback" not in server.log
 
 
+@pytest.mark.slow
 def test_a_receiver_that_keeps_failing_gets_one_notice_until_it_has_recovered(server, receive):
     receiver = receive()
 

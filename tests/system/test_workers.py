@@ -69,6 +69,7 @@ def fails_alone(server, culprit, code):
     return error["message"]
 
 
+@pytest.mark.both_indexes
 @pytest.mark.parametrize(("culprit", "words"), [("exit", "status 0"), ("abort", "signal 6"), ("segfault", "signal 11")])
 def test_only_an_input_that_crashes_alone_fails(server, culprit, words):
     before = restarts(server, "crashed")
@@ -77,7 +78,7 @@ def test_only_an_input_that_crashes_alone_fails(server, culprit, words):
     assert restarts(server, "crashed") == before + 3
 
 
-@pytest.mark.parametrize("culprit", ["sleep", "native"])
+@pytest.mark.parametrize("culprit", [pytest.param("sleep", marks=pytest.mark.slow), "native"])
 def test_a_hang_is_killed_at_the_timeout(server, culprit):
     before = restarts(server, "timeout")
     assert "timeout of 2 s" in fails_alone(server, culprit, "stage_timeout")
@@ -90,12 +91,15 @@ def test_a_slow_call_under_the_limit_runs_once(server):
     assert calls_with(server, "slow") == [["slow"]]
 
 
+@pytest.mark.slow
 def test_a_worker_whose_example_fails_too_is_replaced(server):
     before = restarts(server, "crashed")
     assert "device-side assert" in fails_alone(server, "break", "worker_crashed")
     until(lambda: restarts(server, "crashed") == before + 3, "three restarts")
 
 
+@pytest.mark.both_indexes
+@pytest.mark.slow
 def test_attempts_are_counted_across_restarts_of_the_server(serve):
     source = """
         import os, probe
@@ -125,6 +129,7 @@ class TestSignalsFromOutside:
         config = {"stages": {"default": {"attempts": 1}}}
         return serve_for_module(FRAIL, example=["example"], config=config, folder=tmp_path_factory.mktemp("signals"))
 
+    @pytest.mark.slow
     def test_a_frozen_worker_is_replaced_and_its_job_uses_no_attempt(self, server):
         id = server.submit(["hold frozen"])
         server.wait_until_held("hold frozen")
@@ -136,6 +141,7 @@ class TestSignalsFromOutside:
         assert is_gone(worker)
         assert restarts(server, "silent") == 1
 
+    @pytest.mark.both_indexes
     def test_a_terminated_worker_finishes_its_batch_and_is_replaced(self, server):
         id = server.submit(["hold on"])
         server.wait_until_held("hold on")
@@ -148,6 +154,7 @@ class TestSignalsFromOutside:
         assert calls_with(server, "hold on") == [["hold on"]]
         assert restarts(server, "stopped") == 1
 
+    @pytest.mark.slow
     def test_a_stage_that_keeps_dying_backs_off_says_why_and_recovers(self, server):
         (server.folder / "refuse").touch()
         server.worker(0).kill()
