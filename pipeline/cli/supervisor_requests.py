@@ -11,8 +11,7 @@ from msgspec.structs import replace
 from pipeline.core.errors import PipelineError
 from pipeline.core.settings.load import state_of
 from pipeline.core.stage_discovery import LINK_FILE, Folder
-from pipeline.supervisor.reload.control_socket import RELOAD_SOCKET, ask_supervisor
-from pipeline.supervisor.reload.reloader import Request
+from pipeline.supervisor.reload.control_socket import RELOAD_SOCKET, Request, ask_supervisor
 from pipeline.supervisor.reporting.log import harmless_lines
 from pipeline.supervisor.supervisor_lock import WORKER_FOLDERS
 

@@ -16,8 +16,8 @@ from pipeline.supervisor.children.slot import Slot
 from pipeline.supervisor.children.watching import SlotWatcher, load_failure
 from pipeline.supervisor.draining import Drain
 from pipeline.supervisor.maintenance import MaintenanceTasks, MaintenanceThread
-from pipeline.supervisor.reload.control_socket import RELOAD_SOCKET, ReloadSocket
-from pipeline.supervisor.reload.reloader import Reloader, Replier, Reply, Request
+from pipeline.supervisor.reload.control_socket import RELOAD_SOCKET, ControlSocket, Replier, Reply, Request
+from pipeline.supervisor.reload.reloader import Reloader
 from pipeline.supervisor.reporting.log import OWN, Log
 from pipeline.supervisor.reporting.notices import Notices
 from pipeline.supervisor.scaling.scaler import Scaler
@@ -55,7 +55,7 @@ class Workers(SlotWatcher):
             news = "serving the code of the last rollback, since the files have not changed"
             self.notify(OWN, f"{news}; to serve those, run `pipeline reload`, or remove {history.path}")
         listener = self._stack.enter_context(listeners.listen_locally(self._plan.lock.folder / RELOAD_SOCKET))
-        self._stack.callback(ReloadSocket(listener, self._supervisor.selector, self.on_reload).close)
+        self._stack.callback(ControlSocket(listener, self._supervisor.selector, self.on_reload).close)
         self._announce_if_ready()
 
     def begin_drain(self, why: str) -> None:

@@ -7,7 +7,7 @@ import click
 from pipeline.cli.arguments import folder_argument, pipeline_option, stage_named
 from pipeline.cli.supervisor_requests import ask_all, together_option
 from pipeline.core.settings.listing import find_pipeline, find_pipelines, find_top
-from pipeline.supervisor.reload.reloader import Request
+from pipeline.supervisor.reload.control_socket import Request
 
 
 @click.command(epilog="Example: pipeline reload my-model --stage predictor_2")

@@ -9,8 +9,7 @@ from pipeline.cli.supervisor_requests import running_state
 from pipeline.client.errors import Unreachable
 from pipeline.core.errors import PipelineError
 from pipeline.core.settings.listing import find_top
-from pipeline.supervisor.reload.control_socket import RELOAD_SOCKET, ask_supervisor
-from pipeline.supervisor.reload.reloader import Request
+from pipeline.supervisor.reload.control_socket import RELOAD_SOCKET, Request, ask_supervisor
 
 
 @click.command(epilog="Example: pipeline stop my-model --finish")

@@ -41,7 +41,7 @@ class ProcessPool:
         """For each stage that has loaded: how long its last worker took to become ready."""
         self._last_ready: dict[int, Ready | None] = {}
         self.workers: list[Slot] = []
-        self.workers = self.new_slots(self._names)
+        self.workers = self._new_slots(self._names)
         self.incoming: list[Slot] = []
         """In a reload, those that are loading the new code."""
         self.outgoing: list[Slot] = []
@@ -82,14 +82,6 @@ class ProcessPool:
     def of_stage(self, stage: int) -> list[Slot]:
         return [slot for slot in self.workers if slot.stage == stage]
 
-    def new_slots(self, names: Collection[str]) -> list[Slot]:
-        """As many as each stage has now. One that is unloaded gets its usual number, so that its code is tried."""
-        return [
-            self._slot(stage, number)
-            for stage, (name, config) in enumerate(self.plan.config.stages.items())
-            for number in range(max(config.workers, len(self.of_stage(stage))) if name in names else 0)
-        ]
-
     def resize(self, stage: int, count: int) -> list[Slot]:
         """For a stage that has loaded. Returns the slots that are to go."""
         own = sorted(self.of_stage(stage), key=lambda slot: slot.number)
@@ -103,6 +95,19 @@ class ProcessPool:
     def remove(self, slots: Collection[Slot]) -> None:
         self.workers = [slot for slot in self.workers if slot not in slots]
         self.outgoing += slots
+
+    def add_incoming(self, codes: StagesCode) -> None:
+        names = [name for name in codes if self.plan.config.stages[name].workers]
+        self.incoming_code, self.incoming = codes, self._new_slots(names)
+        for slot in self.incoming:
+            slot.example_must_pass = any(old.example_must_pass for old in self.workers if old.stage == slot.stage)
+
+    def drop_incoming(self) -> None:
+        dropped, self.incoming, self.incoming_code = self.incoming, [], {}
+        self.outgoing += dropped
+        for slot in dropped:
+            if slot.child:
+                slot.child.kill()
 
     def adopt(self) -> None:
         """Makes the incoming workers the stages' own."""
@@ -154,6 +159,14 @@ class ProcessPool:
 
     def _code_in(self, slot: Slot) -> Code:
         return (self.incoming_code if slot in self.incoming else self.history.serving)[self._names[slot.stage or 0]]
+
+    def _new_slots(self, names: Collection[str]) -> list[Slot]:
+        """As many as each stage has now. One that is unloaded gets its usual number, so that its code is tried."""
+        return [
+            self._slot(stage, number)
+            for stage, (name, config) in enumerate(self.plan.config.stages.items())
+            for number in range(max(config.workers, len(self.of_stage(stage))) if name in names else 0)
+        ]
 
     def _slot(self, stage: int, number: int) -> Slot:
         name = self._names[stage]

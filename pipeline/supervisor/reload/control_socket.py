@@ -6,19 +6,43 @@ import socket
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import Literal
 
 import msgspec
+from msgspec import Struct
 
 from pipeline.core import sockets
 from pipeline.core.errors import PipelineError
-from pipeline.supervisor.reload.reloader import Replier, Reply, Request
 
 RELOAD_SOCKET = "reload.sock"
 
 _LONGEST_REQUEST = 65_536
 
 
-class ReloadSocket:
+class Request(Struct, frozen=True):
+    stages: tuple[str, ...] = ()
+    """With none, all."""
+    pipeline: str | None = None
+    """Of a server's several. With none, those whose code has changed."""
+    action: Literal["reload", "rollback", "stop", "finish"] = "reload"
+    together: bool = False
+
+
+class Reply(Struct, frozen=True):
+    is_done: bool
+    text: str
+    output: str = ""
+    """The last of what a worker printed as it failed."""
+    stays_open: bool = False
+    """The connection ends only with the supervisor's process."""
+
+
+Replier = Callable[[Reply], None]
+
+STOPPED_EARLY = Reply(False, "it stopped before the reload was done.")
+
+
+class ControlSocket:
     def __init__(
         self, listener: socket.socket, selector: selectors.BaseSelector, on_request: Callable[[Request, Replier], None]
     ) -> None:
@@ -64,4 +88,4 @@ def ask_supervisor(path: Path, request: Request) -> Reply | None:
     with peer, peer.makefile("rb") as stream, contextlib.suppress(OSError, msgspec.DecodeError):
         peer.sendall(msgspec.json.encode(request))
         return msgspec.json.decode(stream.read(), type=Reply)
-    return Reply(False, "it stopped before the reload was done.")
+    return STOPPED_EARLY

@@ -21,7 +21,7 @@ from pipeline.core.stage_discovery import Folder
 from pipeline.core.teams import Team
 from pipeline.supervisor.children.process_pool import ProcessPool
 from pipeline.supervisor.maintenance import MaintenanceTasks
-from pipeline.supervisor.reload.reloader import Replier, Request
+from pipeline.supervisor.reload.control_socket import Replier, Request
 from pipeline.supervisor.reporting.log import OWN, Log
 from pipeline.supervisor.supervisor import QUICK_TICK, TICK, Supervisor
 from pipeline.supervisor.workers import Workers

@@ -11,7 +11,8 @@ from msgspec import Struct
 from pipeline.core.config import Config
 from pipeline.core.errors import SetupError
 from pipeline.core.stage_discovery import Folder
-from pipeline.supervisor.reload.reloader import Reloader, Replier, Reply, Request
+from pipeline.supervisor.reload.control_socket import STOPPED_EARLY, Replier, Reply, Request
+from pipeline.supervisor.reload.reloader import Reloader
 from pipeline.supervisor.reporting.log import OWN, Log
 from pipeline.supervisor.server.pipeline_run import PipelineRun
 
@@ -80,7 +81,7 @@ class ServerReloader:
 
     def close(self) -> None:
         for _, replier in self._pending:
-            replier(Reply(False, "it stopped before the reload was done."))
+            replier(STOPPED_EARLY)
 
     def _roll_back(self, name: str, request: Request, replier: Replier) -> None:
         if (run := self._runs.get(name)) is None or run.workers is None or run.is_leaving:

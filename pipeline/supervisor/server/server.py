@@ -10,8 +10,7 @@ from pipeline.core.child_protocol.specs import ServerSpec
 from pipeline.supervisor import listeners
 from pipeline.supervisor.listeners import Listeners
 from pipeline.supervisor.maintenance import MaintenanceTasks, MaintenanceThread, NoRegistry
-from pipeline.supervisor.reload.control_socket import RELOAD_SOCKET, ReloadSocket
-from pipeline.supervisor.reload.reloader import Replier, Reply, Request
+from pipeline.supervisor.reload.control_socket import RELOAD_SOCKET, ControlSocket, Replier, Reply, Request
 from pipeline.supervisor.reporting.log import OWN, Log
 from pipeline.supervisor.server.front_end import FrontEnd
 from pipeline.supervisor.server.pipeline_run import Opened, Opener, PipelineRun
@@ -65,7 +64,7 @@ class Server:
             self._runs[""].adopt(plan.lone)
             return
         listener = self._stack.enter_context(listeners.listen_locally(plan.lock.folder / RELOAD_SOCKET))
-        self._stack.callback(ReloadSocket(listener, self._supervisor.selector, self._on_request).close)
+        self._stack.callback(ControlSocket(listener, self._supervisor.selector, self._on_request).close)
         repairs = MaintenanceThread(MaintenanceTasks(NoRegistry(), repair=plan.lock.repair), self._notify)
         repairs.is_resting = True
         repairs.start()
