@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import re
 from collections.abc import Iterable, Mapping
+from functools import cached_property
 from pathlib import Path
 
 from msgspec import Struct
@@ -18,13 +19,13 @@ _QUOTED = re.compile(rb"""["'/]([\w-]+)(?=["'/])""")
 _IMPORT = re.compile(rb"^[ \t]*(?:from|import)[ \t]+(\w+)", re.MULTILINE)
 
 
-class Code(Struct, frozen=True):
+class Code(Struct, frozen=True, dict=True):
     folder: str
     files: dict[str, bytes]
     """By their paths in the folder. Weights and data are not among them."""
     label: str = ""
 
-    @property
+    @cached_property
     def sources(self) -> dict[str, str]:
         """A digest of each file. Line ends do not count, as a checkout on another machine may have others."""
         return {

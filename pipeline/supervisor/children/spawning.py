@@ -13,7 +13,6 @@ from pipeline.core.code_versions import Code
 from pipeline.core.config import Config
 from pipeline.core.errors import SetupError
 from pipeline.core.settings.secrets import Secrets
-from pipeline.supervisor.children.interpreters import find_interpreter
 from pipeline.supervisor.children.process_group import Command, ProcessGroup, bootstrap_command
 from pipeline.supervisor.children.slot import Slot
 from pipeline.supervisor.placement import cores, gpus, launchers
@@ -34,9 +33,13 @@ class Spawner:
             name: gpus.shares(name, replace(stage, workers=stage.most_workers), os.environ | dict(stage.env))
             for name, stage in own.items()
         }
-        self._pythons = {
-            name: find_interpreter(plan, name, stage.python) for name, stage in own.items() if stage.python
-        }
+        self._pythons: dict[str, str] = {}
+        for name, stage in own.items():
+            if stage.python:
+                # Its libraries would slow every other start, and stay in memory.
+                from pipeline.supervisor.children.interpreters import find_interpreter
+
+                self._pythons[name] = find_interpreter(plan, name, stage.python)
 
     def describe_worker(
         self, slot: Slot, name: str, code: Code, profile: str | None
