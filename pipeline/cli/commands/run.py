@@ -13,7 +13,8 @@ from pipeline.bulk.destination import Destination
 from pipeline.bulk.input_source import FORMATS, InputSource
 from pipeline.bulk.output_file import OutputFile
 from pipeline.bulk.rows import ReadOptions
-from pipeline.bulk.runner import RunOptions, run_file
+from pipeline.bulk.run_options import RunOptions
+from pipeline.bulk.runner import run_file
 from pipeline.cli.arguments import PATH, parsed_by, pipeline_option
 from pipeline.cli.progress_bars import ProgressBars, print_line, summary
 from pipeline.cli.server_api import EXIT_UNSUCCESSFUL
