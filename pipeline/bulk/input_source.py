@@ -7,6 +7,7 @@ import re
 import zlib
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
+from typing import Any
 
 from pipeline.bulk import packing
 from pipeline.bulk.json_reader import JsonReader
@@ -31,7 +32,7 @@ class InputSource:
         try:
             self._size_and_time = self._stat()
             self._reader = _FolderReader(path, options, ours) if path.is_dir() else _reader_of(path, options)
-            self.kept_columns: Callable[[], object] = getattr(self._reader, "kept_columns", lambda: None)
+            self.kept_columns: Callable[[], Iterator[Any] | None] = getattr(self._reader, "kept_columns", lambda: None)
             """Gives those of a Parquet file, in its own types."""
             if options.files_in is not None:
                 self._reader = ManifestReader(self._reader, options.files_in)

@@ -12,7 +12,12 @@ from pipeline.bulk.rows import Row
 
 def require_fit(output: OutputFile, input: InputSource) -> None:
     """What can be known before any row has run."""
-    if output.packed_as == "parquet" and (taken := set(input.keep) & set(packing.parquet_module().OWN_COLUMNS)):
+    if output.packed_as != "parquet":
+        return
+    packing.require_pyarrow()
+    from pipeline.bulk.parquet_output import OWN_COLUMNS
+
+    if taken := set(input.keep) & set(OWN_COLUMNS):
         raise UnusableOutput(f"a Parquet output has a column {min(taken)!r} of its own, so --keep cannot copy one.")
 
 
@@ -22,7 +27,9 @@ def pack(output: OutputFile, input: InputSource, options: str) -> None:
         if output.packed_as == "gzip":
             packing.zip_lines(output.path, draft)
         else:
-            packing.parquet_module().write(output.path, draft, options, input.keep, input.kept_columns())
+            from pipeline.bulk import parquet_output
+
+            parquet_output.write(output.path, draft, options, input.keep, input.kept_columns())
         with draft.open("rb") as file:
             sync(file)
         input.require_unchanged()
@@ -43,7 +50,9 @@ def unpack(output: OutputFile, input: InputSource, options: str) -> None:
 
 def _lines(output: OutputFile, input: InputSource, options: str) -> Iterator[bytes]:
     """Parquet has only a digest of each input. Where that differs, the line must not pass for its row's."""
-    other, results = Row("(another input)"), packing.parquet_module().results_in(output.target)
+    from pipeline.bulk import parquet_output
+
+    other, results = Row("(another input)"), parquet_output.results_in(output.target)
     rows = itertools.chain(input.rows(), itertools.repeat(other))
     for number, (result, row) in enumerate(zip(results, rows, strict=False), 1):
         is_same = result.digest == result_lines.digest_of(row, options)

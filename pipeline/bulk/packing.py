@@ -6,7 +6,6 @@ import shutil
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from types import ModuleType
 from typing import Literal
 
 from pipeline.bulk.rows import BadFile
@@ -18,17 +17,11 @@ def format_of(path: Path) -> Literal["gzip", "parquet"] | None:
 
 
 def require_pyarrow() -> None:
+    """Call it before importing `parquet_reader` or `parquet_output`."""
     try:
         import pyarrow  # noqa: F401
     except ImportError:
         raise BadFile("Parquet needs pyarrow; install the extra `parquet`, or run: pip install pyarrow") from None
-
-
-def parquet_module() -> ModuleType:
-    require_pyarrow()
-    from pipeline.bulk import parquet_output
-
-    return parquet_output
 
 
 def zip_lines(lines: Path, target: Path) -> None:

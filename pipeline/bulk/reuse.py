@@ -43,7 +43,10 @@ class Reuse:
 
 def _results_in(old: Path) -> Iterator[Earlier]:
     if packing.format_of(old) == "parquet" and old.is_file():
-        yield from packing.parquet_module().results_in(old)
+        packing.require_pyarrow()
+        from pipeline.bulk import parquet_output
+
+        yield from parquet_output.results_in(old)
         return
     output = OutputFile(old, is_read=True)
     identity, digest = output.identity(), hashlib.sha256()

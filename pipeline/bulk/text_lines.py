@@ -19,7 +19,7 @@ _START_SHOWN = 100
 _OTHER_KINDS = {
     b"PK\x03\x04": "a workbook or a ZIP archive; save the sheet as CSV, or unpack the archive",
     b"\xd0\xcf\x11\xe0": "a workbook; save the sheet as CSV",
-    b"PAR1": "a Parquet file; write it as CSV or JSON Lines",
+    b"PAR1": "a Parquet file; give --format parquet",
     b"%PDF": "a PDF; to send files as they are, put them in a folder and name that",
 }
 _CONTROL = re.compile("[\x01-\x08\x0e-\x19]")
