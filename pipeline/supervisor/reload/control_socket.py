@@ -19,7 +19,9 @@ RELOAD_SOCKET = "reload.sock"
 _LONGEST_REQUEST = 65_536
 
 
-class Request(Struct, frozen=True):
+class Request(Struct, frozen=True, array_like=True):
+    """The first release would take any JSON object for a plain reload, even a stop. It refuses an array."""
+
     stages: tuple[str, ...] = ()
     """With none, all."""
     pipeline: str | None = None
@@ -88,4 +90,4 @@ def ask_supervisor(path: Path, request: Request) -> Reply | None:
     with peer, peer.makefile("rb") as stream, contextlib.suppress(OSError, msgspec.DecodeError):
         peer.sendall(msgspec.json.encode(request))
         return msgspec.json.decode(stream.read(), type=Reply)
-    return STOPPED_EARLY
+    return Reply(False, "it stopped before it had answered, or it runs an older release, which SIGTERM stops.")
