@@ -75,7 +75,8 @@ class ProcessPool:
     def mark_ready(self, slot: Slot, child: Child) -> None:
         assert slot.stage is not None and slot.first_ready is not None
         slot.example_must_pass, slot.resumes, slot.is_on_trial = slot.first_ready.warmed_up, False, False
-        self._last_ready[slot.stage] = slot.first_ready
+        if slot in self.workers:
+            self._last_ready[slot.stage] = slot.first_ready
         self.start_seconds[slot.stage] = time.monotonic() - child.started_at
         self._set_waits()
 
@@ -100,7 +101,9 @@ class ProcessPool:
         names = [name for name in codes if self.plan.config.stages[name].workers]
         self.incoming_code, self.incoming = codes, self._new_slots(names)
         for slot in self.incoming:
-            slot.example_must_pass = any(old.example_must_pass for old in self.workers if old.stage == slot.stage)
+            last = self._last_ready.get(slot.stage or 0)  # A stage that is unloaded has no worker to ask.
+            has_passed = any(old.example_must_pass for old in self.workers if old.stage == slot.stage)
+            slot.example_must_pass = has_passed or bool(last and last.warmed_up)
 
     def drop_incoming(self) -> None:
         dropped, self.incoming, self.incoming_code = self.incoming, [], {}
@@ -113,6 +116,7 @@ class ProcessPool:
         """Makes the incoming workers the stages' own."""
         stages = {slot.stage for slot in self.incoming}
         self.remove([slot for slot in self.workers if slot.stage in stages])
+        self._last_ready |= {slot.stage or 0: slot.first_ready for slot in self.incoming}
         self.workers, self.incoming = self.workers + self.incoming, []
         code, self.incoming_code = next(iter(self.incoming_code.values()), self._profiled), {}
         if code.files != self._profiled.files:

@@ -126,6 +126,14 @@ def test_a_stage_that_no_longer_loads_is_not_ready_and_a_reload_mends_it(serve):
     assert server.http.get("/health/ready").status_code == 200
 
 
+def test_a_reload_of_an_unloaded_stage_still_has_to_pass_the_example(serve):
+    server = serve(WAITING, config=UNLOADING, example=["example"])
+    wait_until_unloaded(server)
+    (server.folder / "predictor_1.py").write_text("def predictor(inputs):\n    raise ValueError('a slip')\n")
+    assert "the old code still serves" in run_here("reload", server.folder).stderr
+    assert server.predict([1])["outputs"] == [1]
+
+
 @pytest.mark.slow
 def test_a_stop_loads_the_stage_that_a_waiting_caller_still_needs(serve):
     server = serve(FIRST, SECOND, config={"stages": {"predictor_2": {"unload_after": "0.1s"}}})
