@@ -53,7 +53,8 @@ class Workers(SlotWatcher):
         self.maintenance.start()
         if (history := self.pool.history).is_rolled_back:
             news = "serving the code of the last rollback, since the files have not changed"
-            self.notify(OWN, f"{news}; to serve those, run `pipeline reload`, or remove {history.path}")
+            flag = f" --pipeline {self._plan.folder.name}" if self._plan.folder.top else ""
+            self.notify(OWN, f"{news}; to serve those, run `pipeline reload{flag}`, or remove {history.path}")
         listener = self._stack.enter_context(listeners.listen_locally(self._plan.lock.folder / RELOAD_SOCKET))
         self._stack.callback(ControlSocket(listener, self._supervisor.selector, self.on_reload).close)
         self._announce_if_ready()

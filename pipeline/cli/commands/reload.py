@@ -25,6 +25,5 @@ def reload(path: Path, pipeline: str | None, stages: tuple[str, ...], together: 
     """
     top = find_top(path)
     folders = [find_pipeline(path, pipeline)] if pipeline is not None or stages else find_pipelines(top)
-    ask_all(
-        top, folders, Request(tuple(stage_named(name, folders[0]) for name in stages), pipeline, "reload", together)
-    )
+    names = tuple(stage_named(name, folders[0]) for name in stages)
+    ask_all(top, folders, Request(names, pipeline, "reload", together, if_changed=not top.stages and pipeline is None))

@@ -52,6 +52,10 @@ class CodeHistory:
         """That lasts through a restart, so that a crash does not bring the bad code back."""
         return self._rejected is not None
 
+    def is_new(self, on_disk: Code) -> bool:
+        """The code that a rollback has left is not, for as long as it stays unchanged."""
+        return on_disk != self._rejected and any(code != on_disk for code in self.serving.values())
+
     def versions_of(self, codes: StagesCode) -> dict[str, str]:
         return {stage: code.version_of(stage, self._config) for stage, code in codes.items()}
 

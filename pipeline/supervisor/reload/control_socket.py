@@ -25,9 +25,11 @@ class Request(Struct, frozen=True, array_like=True):
     stages: tuple[str, ...] = ()
     """With none, all."""
     pipeline: str | None = None
-    """Of a server's several. With none, those whose code has changed."""
+    """Of a server's several. With none, all."""
     action: Literal["reload", "rollback", "stop", "finish"] = "reload"
     together: bool = False
+    if_changed: bool = False
+    """Whoever has no new code leaves its workers alone."""
 
 
 class Reply(Struct, frozen=True):

@@ -45,12 +45,17 @@ class Reloader:
         self._check_at = 0.0
 
     def request(self, request: Request, replier: Replier | None) -> None:
-        self._queue.append((request, replier))
+        if replier and request.if_changed and not self.has_new_code:
+            own = [name for name, stage in self._pool.plan.config.stages.items() if stage.workers]
+            replier(Reply(True, f"the code of {', '.join(own)} has not changed"))
+        else:
+            self._queue.append((request, replier))
 
     @property
     def has_new_code(self) -> bool:
         on_disk = self._disk.read()
-        return any(code != on_disk for code in self._pool.history.serving.values())
+        is_loading_other = self._request and self._request.action == "reload" and on_disk != self._tried
+        return bool(is_loading_other) or self._pool.history.is_new(on_disk)
 
     @property
     def is_waiting_for_inputs(self) -> bool:

@@ -98,7 +98,7 @@ class ServerReloader:
         run = self._runs.get(name)
         if run is not None and self.settings.lists(run) and not run.is_leaving:
             if (workers := run.workers) is not None:
-                if request.pipeline is None and not workers.reloader.has_new_code:
+                if request.if_changed and not workers.reloader.has_new_code:
                     return []
                 return self._ask(workers.reloader, name, request)
             run.try_again(self.settings.pipelines[name])

@@ -109,6 +109,11 @@ class Server:
         self._stack.close()
 
     def _on_request(self, request: Request, replier: Replier) -> None:
+        if request.pipeline and request.action in ("stop", "finish"):  # It has come to that pipeline's own socket.
+            top = self._runs[request.pipeline].folder.top
+            advice = f"take it out of `pipelines` and reload, or end them all with `pipeline stop {top}`"
+            replier(Reply(False, f"{request.pipeline} is one of a server's pipelines; {advice}."))
+            return
         if request.action == "stop":
             self.begin_drain("draining, as `pipeline stop` asks")
         elif request.action == "finish":

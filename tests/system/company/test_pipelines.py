@@ -169,6 +169,25 @@ def test_a_reload_adds_removes_and_renames_with_no_request_dropped(company):
     assert http_process(server) == http
 
 
+def test_a_command_for_all_undoes_no_rollback_and_one_pipelines_folder_stops_no_server(company, tmp_path):
+    helped(company, "a")
+    company.list("a")
+    server = company.serve()
+    command = [*COMMAND, "worker", company.top, "--pipeline", "a", "--stage", "predictor_1"]
+    with contextlib.ExitStack() as stack:
+        stack.callback((worker := Running(company.top, tmp_path / "worker.log", command)).kill)
+        worker.wait_for_log("serving predictor_1")
+        (company.top / "a" / "helper.py").write_text("NAME = 'bad'")
+        assert company.command("reload").stdout == "a: reloaded predictor_1\nreloaded predictor_1\n"
+        assert company.command("rollback", "--pipeline", "a").returncode == 0
+        assert "reloaded" not in (again := company.command("reload")).stdout and again.returncode == 0
+        assert outputs(server, "a", 1) == ["a 1"]
+    assert company.command("reload", "--pipeline", "a").returncode == 0
+    refused = run_command("stop", company.top / "a")
+    assert (refused.returncode, f"pipeline stop {company.top}`" in refused.stderr) == (1, True)
+    assert outputs(server, "a", 1) == ["bad 1"]
+
+
 @pytest.mark.slow
 @pytest.mark.both_indexes
 def test_adding_and_removing_leaves_no_descriptor_or_thread_behind(company):
