@@ -2,24 +2,35 @@
 
 import os
 import re
+from collections.abc import Iterable
 from pathlib import Path
 
 from pipeline.core.config import Config
 from pipeline.core.errors import SetupError
+from pipeline.core.settings.listing import find_pipelines
 from pipeline.core.settings.load import load_config
 from pipeline.core.stage_discovery import CONFIG_FILE, Folder
 
 _IGNORED = ("**/.pipeline", "**/.env", "**/.env.*", "**/.git", "**/.venv", "**/venv", "**/__pycache__", "Dockerfile")
 
 
-def check_settings(folder: Folder) -> tuple[Config, list[str]]:
-    """Returns the settings and the warnings. Loading may fail on variables that only the container will have."""
-    try:
-        config = load_config(folder, {}, os.environ)
-    except SetupError as error:
-        return Config(), [f"the settings were not checked. {error}"]
+def check_settings(top: Folder) -> tuple[list[str], list[str]]:
+    """Returns the state folders and the warnings, for the pipelines that it lists too."""
+    states, notes = [], []
+    for folder in dict.fromkeys([top, *find_pipelines(top)]):
+        try:
+            config = load_config(folder, {}, os.environ)
+        except SetupError as error:  # It may need variables that only the container will have.
+            notes.append(f"the settings were not checked. {error}")
+        else:
+            states.append(config.state)
+            notes += _warnings(folder, config, top)
+    return states, list(dict.fromkeys(notes))
+
+
+def _warnings(folder: Folder, config: Config, top: Folder) -> list[str]:
     notes = [
-        f"{name} has its own `python`, which the image lacks; add that environment to the Dockerfile."
+        f"{Path(folder.name, name)} has its own `python`, which the image lacks; add that environment to the Dockerfile."
         for name, stage in config.stages.items()
         if stage.python
     ]
@@ -29,15 +40,17 @@ def check_settings(folder: Folder) -> tuple[Config, list[str]]:
     secrets += [key for team in config.teams.values() for key in team.keys]
     secrets += re.findall(r"://[^/:]*(:[^/]+@)", config.index)
     if any(secret and secret.encode() in written for secret in secrets):
-        notes.append(f"{CONFIG_FILE} has a secret, and goes into the image; write ${{NAME}} in the secret's place.")
-    return config, notes
+        name = os.path.relpath(file, top.root)
+        notes.append(f"{name} has a secret, and goes into the image; write ${{NAME}} in the secret's place.")
+    return notes
 
 
-def update_dockerignore(root: Path, config: Config) -> list[str]:
+def update_dockerignore(root: Path, states: Iterable[str]) -> list[str]:
     """Returns the lines that it lacked. They go first, because later lines win, and the user's exceptions should."""
-    file, state, wanted = root / ".dockerignore", root / config.state, list(_IGNORED)
-    if state.is_relative_to(root) and state.name != Config().state:
-        wanted.append(re.sub(r"([][*?\\!#])", r"\\\1", str(state.relative_to(root))))
+    file, wanted = root / ".dockerignore", list(_IGNORED)
+    for state in map(Path, states):
+        if state.is_relative_to(root) and state.name != Config().state:
+            wanted.append(re.sub(r"([][*?\\!#])", r"\\\1", str(state.relative_to(root))))
     old = file.read_bytes().decode("utf-8-sig", "surrogateescape") if file.exists() else ""
     if "\0" in old:
         raise SetupError(f"{file} is not in UTF-8, so Docker would ignore nothing; save it as UTF-8.")

@@ -42,6 +42,14 @@ def test_credentials_reach_neither_the_file_nor_the_terminal(cli, tmp_path):
     assert "were left out" in told
 
 
+def test_a_listed_pipelines_jobs_and_secrets_are_looked_after_too(cli, tmp_path):
+    write_folder(tmp_path / "a", ECHO, config={"state": "var/kept", "index": "postgresql://me:secret@db/jobs"})
+    (tmp_path / "config.yaml").write_text("pipelines: {a: ./a}")
+
+    assert "a/config.yaml has a secret" in cli("dockerfile", tmp_path, "--package", GIT).stderr
+    assert "a/var/kept" in (tmp_path / ".dockerignore").read_text().splitlines()
+
+
 def test_nothing_is_overwritten_silently(cli, tmp_path):
     write_folder(tmp_path, ECHO, config={"state": "var/kept"})
     (tmp_path / "Dockerfile").write_text("FROM mine\n")

@@ -27,14 +27,14 @@ def dockerfile(path: Path, pipeline: str | None, package: str | None, force: boo
     The image has the folder's requirements.txt installed, runs as an ordinary user and keeps its state on a volume.
     """
     folder = find_top(path if pipeline is None else Path(find_pipeline(path, pipeline).root))
-    root, (config, notes) = Path(folder.root), check_settings(folder)
+    root, (states, notes) = Path(folder.root), check_settings(folder)
     try:
         origin = installed_origin() if package is None else named_origin(package)
         target, text = root / "Dockerfile", dockerfile_text(folder, origin).encode()
         if target.exists() and target.read_bytes() != text and not force:
             raise SetupError(f"{target} is there already, and nothing was written; --force replaces it.")
         had_list = (root / ".dockerignore").exists()
-        added = update_dockerignore(root, config)
+        added = update_dockerignore(root, states)
         target.write_bytes(text)
     except OSError as error:
         raise SetupError(f"cannot use {error.filename or root}: {error.strerror}.") from None
