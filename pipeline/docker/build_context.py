@@ -30,7 +30,8 @@ def check_settings(top: Folder) -> tuple[list[str], list[str]]:
 
 def _warnings(folder: Folder, config: Config, top: Folder) -> list[str]:
     notes = [
-        f"{Path(folder.name, name)} has its own `python`, which the image lacks; add that environment to the Dockerfile."
+        f"{Path(folder.name, name)} has its own `python`, which the image lacks; "
+        "add that environment to the Dockerfile."
         for name, stage in config.stages.items()
         if stage.python
     ]

@@ -110,8 +110,7 @@ class Server:
 
     def _on_request(self, request: Request, replier: Replier) -> None:
         if request.pipeline and request.action in ("stop", "finish"):  # It has come to that pipeline's own socket.
-            top = self._runs[request.pipeline].folder.top
-            advice = f"take it out of `pipelines` and reload, or end them all with `pipeline stop {top}`"
+            advice = "take it out of `pipelines` and reload, or to stop them all, name the folder that lists it"
             replier(Reply(False, f"{request.pipeline} is one of a server's pipelines; {advice}."))
             return
         if request.action == "stop":

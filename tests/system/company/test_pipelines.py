@@ -184,7 +184,7 @@ def test_a_command_for_all_undoes_no_rollback_and_one_pipelines_folder_stops_no_
         assert outputs(server, "a", 1) == ["a 1"]
     assert company.command("reload", "--pipeline", "a").returncode == 0
     refused = run_command("stop", company.top / "a")
-    assert (refused.returncode, f"pipeline stop {company.top}`" in refused.stderr) == (1, True)
+    assert (refused.returncode, "name the folder that lists it" in refused.stderr) == (1, True)
     assert outputs(server, "a", 1) == ["bad 1"]
 
 
