@@ -15,7 +15,7 @@ _IN_A_LOG = 30.0
 """Seconds between reports, where there is no terminal to draw on."""
 
 
-def print_line(text: str) -> None:
+def print_above_bars(text: str) -> None:
     tqdm.write(text, sys.stderr)
 
 
@@ -37,7 +37,7 @@ class ProgressBars:
         return tqdm(rows, "Reading", unit=" rows", unit_scale=True, delay=1, leave=False, disable=None)
 
     def warn(self, text: str) -> None:
-        print_line(f"Warning: {escape_controls(text)}")
+        print_above_bars(f"Warning: {escape_controls(text)}")
 
     def begin(self, done: int, total: int) -> None:
         # Rows come a job at a time, so tqdm's usual average of the last few updates would leap about.

@@ -20,6 +20,7 @@ from pipeline.supervisor.reload.control_socket import RELOAD_SOCKET, ControlSock
 from pipeline.supervisor.reload.reloader import Reloader
 from pipeline.supervisor.reporting.log import OWN, Log
 from pipeline.supervisor.reporting.notices import Notices
+from pipeline.supervisor.scaling.core_sharing import CoreSharing
 from pipeline.supervisor.scaling.scaler import Scaler
 from pipeline.supervisor.supervisor import QUICK_TICK, Supervisor
 
@@ -39,6 +40,7 @@ class Workers(SlotWatcher):
         self.reloader = Reloader(pool, self.maintenance, self.stop_child, self._report_reload, partial(log.write, OWN))
         self.on_reload: Callable[[Request, Replier], None] = self.reloader.request
         self.scaler = Scaler(pool, self.maintenance, supervisor.selector, self.stop_child, log)
+        self._core_sharing = CoreSharing(pool)
         self._stack = contextlib.ExitStack()
 
     @property
@@ -79,7 +81,7 @@ class Workers(SlotWatcher):
             self.reloader.turn(now)
             wait = min(self.scaler.turn(now, only_wakes=False), self._fill(pool.vacancies, now))
             wait = min(wait, QUICK_TICK) if self.reloader.is_waiting_for_inputs else wait
-            pool.share_cores(now)
+            self._core_sharing.turn(now)
         pool.show_readiness(is_draining=self.drain.has_begun)
         # Once it is leaving, a server that is gone or has changed is no failure, and no reason to start again.
         if not (self.drain.has_begun and isinstance(fatal, SetupError)):

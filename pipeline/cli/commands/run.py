@@ -16,7 +16,7 @@ from pipeline.bulk.rows import ReadOptions
 from pipeline.bulk.run_options import RunOptions
 from pipeline.bulk.runner import run_file
 from pipeline.cli.arguments import PATH, parsed_by, pipeline_option
-from pipeline.cli.progress_bars import ProgressBars, print_line, summary
+from pipeline.cli.progress_bars import ProgressBars, print_above_bars, summary
 from pipeline.cli.server_api import EXIT_UNSUCCESSFUL
 from pipeline.client.request_encoding import MapOptions
 from pipeline.core.errors import PipelineError
@@ -116,7 +116,7 @@ def run(
         url = f"{url.rstrip('/')}/pipelines/{quote(pipeline, safe='')}"
     elif pipeline is not None:
         folder = Path(find_pipeline(folder or Path(), pipeline).root)
-    destination = Destination(folder, url, api_key, retry_for, None if quiet else print_line)
+    destination = Destination(folder, url, api_key, retry_for, None if quiet else print_above_bars)
     # Rows wait for as long as other callers' jobs go first.
     options = MapOptions(params=params or None, function=function, queue_timeout=_A_WEEK)
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)
@@ -126,13 +126,13 @@ def run(
             source, ReadOptions(header_line=0 if no_header else header_line, **read_options), output.paths
         )
         if not quiet:
-            print_line(f"Reading {source} as {input.description}.")
+            print_above_bars(f"Reading {source} as {input.description}.")
         with contextlib.closing(ProgressBars(quiet=quiet)) as bars:
             progress = run_file(
                 input, output, destination, RunOptions(options, retry_failed, limit, max_failures, reuse), bars
             )
     except KeyboardInterrupt:
-        print_line("Stopped. The same command goes on from here.")
+        print_above_bars("Stopped. The same command goes on from here.")
         raise SystemExit(EXIT_INTERRUPTED) from None
     except PipelineError:
         raise

@@ -18,9 +18,6 @@ from pipeline.supervisor.plan import Plan
 from pipeline.supervisor.profile_store import Profiles
 from pipeline.supervisor.reload.code_history import CodeHistory, StagesCode
 
-_SHARE_EVERY = 2.0
-_BUSY_CORES = 0.25
-
 
 class ProcessPool:
     def __init__(self, plan: Plan) -> None:
@@ -32,10 +29,8 @@ class ProcessPool:
         self._profiles = profiles_of(plan.folder, plan.config, self._profiled) if plan.stays else None
         self.learnt = self._profiles.load() if self._profiles else {}
         self._names = list(plan.config.stages)
-        self._cores = cores.available_cores()
-        self._spawner = Spawner(plan, self._cores)
-        self._cores_shared_at = 0.0
-        self._cpu_seen: dict[str, float] = {}
+        self.cores = cores.available_cores()
+        self._spawner = Spawner(plan, self.cores)
         self._is_ready: bool | None = None
         self.start_seconds: dict[int, float] = {}
         """For each stage that has loaded: how long its last worker took to become ready."""
@@ -142,24 +137,6 @@ class ProcessPool:
             with contextlib.suppress(OSError):
                 path.touch() if is_ready else path.unlink(missing_ok=True)
                 self._is_ready = is_ready
-
-    def share_cores(self, now: float) -> None:
-        if now - self._cores_shared_at < _SHARE_EVERY or not self.workers or cores.operator_set_threads(os.environ):
-            return
-        seen, self._cpu_seen = self._cpu_seen, {}
-        stages = list(self.plan.config.stages.values())
-        used = [0.0] * len(stages)
-        serving = [(slot.stage or 0, slot.child) for slot in self.workers if slot.child and slot.child.is_ready]
-        for stage, child in serving:
-            total = self._cpu_seen[child.name] = child.status.cpu_seconds
-            used[stage] += (total - seen.get(child.name, total)) * stages[stage].ranks
-        if sum(used) > _BUSY_CORES * (now - self._cores_shared_at):
-            counts = [max(1, len(self.of_stage(stage)) * own.ranks) for stage, own in enumerate(stages)]
-            threads = cores.share_cores(self._cores, used, counts)
-            for stage, child in serving:
-                if not cores.operator_set_threads(dict(stages[stage].env)):
-                    child.status.threads = threads[stage]
-        self._cores_shared_at = now
 
     def _code_in(self, slot: Slot) -> Code:
         return (self.incoming_code if slot in self.incoming else self.history.serving)[self._names[slot.stage or 0]]

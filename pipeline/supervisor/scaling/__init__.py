@@ -1,1 +1,1 @@
-"""Adding, removing and unloading workers as the load changes."""
+"""Adding, removing and unloading workers, and sharing the cores among them, as the load changes."""

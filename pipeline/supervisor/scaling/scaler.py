@@ -14,7 +14,6 @@ from pipeline.supervisor.children.child import Child
 from pipeline.supervisor.children.process_pool import ProcessPool
 from pipeline.supervisor.children.slot import Slot
 from pipeline.supervisor.maintenance import MaintenanceThread
-from pipeline.supervisor.placement import cores
 from pipeline.supervisor.reporting.log import Log
 from pipeline.supervisor.scaling import capacity, decision
 from pipeline.supervisor.scaling.decision import Limits, Reading, State
@@ -45,7 +44,6 @@ class Scaler:
             if stage.most_workers > stage.workers or stage.unload_after is not None
         }
         self._states = {at: State(limits.least) for at, limits in self._limits.items()}
-        self._cores = cores.available_cores() if self._limits else 0
         self._cpu_seen: dict[int, tuple[float, dict[str, float]]] = {}
         self._told_of_limit: dict[int, tuple[int, str]] = {}
         self._listening: set[int] = set()
@@ -158,7 +156,7 @@ class Scaler:
         used = (sum(totals.values()) - sum(before.values())) / max(self._used_at - since, _READ_EVERY)
         memory = max(capacity.memory_of(child.group.pids) for child in children[:4])
         each = capacity.Usage(used * config.ranks / len(children), memory)
-        most, limit = found = capacity.room(config, len(slots), each, self._cores, capacity.free_memory())
+        most, limit = found = capacity.room(config, len(slots), each, self._pool.cores, capacity.free_memory())
         is_held_back = most == len(slots) and self._states[at].measuring_from and self._states[at].queue_since
         if is_held_back and self._told_of_limit.get(at) != found:
             self._told_of_limit[at] = found
