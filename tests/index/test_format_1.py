@@ -1,12 +1,10 @@
 """A state folder and a database from format 1, with a job in every state, are served by today's code."""
 
-import json
-import shutil
 from pathlib import Path
 
 import pytest
 
-from tests import postgres
+from tests.index.samples import restore, summary
 
 STORED = Path(__file__).parent / "format_1"
 
@@ -36,27 +34,10 @@ JOBS = {
 }
 
 
-def summary(job):
-    errors = [(error["index"], error["stage"], error["code"]) for error in job["errors"]]
-    return job["status"], job["outputs"], errors
-
-
-def restore(index, folder):
-    """Returns the setting that names it."""
-    if index == "sqlite":
-        shutil.copytree(STORED / "state", folder / ".pipeline")
-        return index
-    server = postgres.shared()
-    postgres.query(server.url, "CREATE DATABASE format_1")
-    url = server.url.rpartition("/")[0] + "/format_1"
-    postgres.query(url, (STORED / "postgres.sql").read_text())
-    return url
-
-
 @pytest.mark.parametrize("index", ["sqlite", "postgres"])
 def test_every_job_of_format_1_is_whole_and_ends_rightly(index, serve, tmp_path):
-    ids = json.loads((STORED / "ids.json").read_text())[index]
-    served = serve(FIRST, SECOND, env={"PIPELINE_INDEX": restore(index, tmp_path / "model")})
+    setting, ids = restore(STORED, index, tmp_path / "model")
+    served = serve(FIRST, SECOND, env={"PIPELINE_INDEX": setting})
 
     assert {name: summary(served.result(id)) for name, id in ids.items()} == JOBS
     assert served.notes("first")[:2] == [["j"], ["k"]]

@@ -3,17 +3,11 @@
 Once format 1 is released, this must not be run again: they stand for what users have stored.
 """
 
-import contextlib
-import json
-import shutil
-import subprocess
-import tempfile
 from functools import partial
 from pathlib import Path
 
 import msgspec
 
-from benchmarks.postgres import programs
 from pipeline.core.encoded_values import JSON, tagged
 from pipeline.core.jobs import Options
 from pipeline.core.records import Chunk, DoneOutput, ManyOutput, Report
@@ -22,10 +16,8 @@ from pipeline.index.sqlite.schema import MIGRATIONS
 from pipeline.jobs.submission import Submission, fingerprint
 from pipeline.stage import encoding
 from pipeline.stage.worker_files import WorkerFiles
-from tests import postgres
-from tests.index.postgres import opening as postgres_opening
-from tests.index.rig import Rig, stages
-from tests.index.sqlite import opening as sqlite_opening
+from tests.index.rig import stages
+from tests.index.samples import write_sample
 
 HERE = Path(__file__).parent
 STAGES = stages("predictor_1", "predictor_2")
@@ -80,31 +72,9 @@ def write(rig):
     return ids
 
 
-def write_state_folder():
-    state = HERE / "state"
-    shutil.rmtree(state, ignore_errors=True)
-    with contextlib.closing(Rig(sqlite_opening.connect, state, stages=STAGES)) as rig:
-        ids = write(rig)
-    shutil.rmtree(state / "bells")
-    (state / "write.lock").unlink()
-    return ids
-
-
-def write_dump():
-    with contextlib.closing(postgres.new()) as server, tempfile.TemporaryDirectory() as state:
-        url = server.start().url
-        with contextlib.closing(Rig(postgres_opening.connect, state, stages=STAGES, index=url)) as rig:
-            ids = write(rig)
-        command = [programs() / "pg_dump", "--inserts", "--no-owner", "--no-privileges", url]
-        lines = subprocess.check_output(command, text=True).splitlines(keepends=True)
-    (HERE / "postgres.sql").write_text("".join(line for line in lines if not line.startswith(("--", "\\", "\n"))))
-    return ids
-
-
 def main():
     assert len(MIGRATIONS) == 1, "this code no longer writes format 1"
-    ids = {"sqlite": write_state_folder(), "postgres": write_dump()}
-    (HERE / "ids.json").write_text(json.dumps(ids, indent=2) + "\n")
+    write_sample(HERE, write, stages=STAGES)
 
 
 if __name__ == "__main__":
