@@ -17,7 +17,7 @@ from tests import postgres
 from tests.index.upgrading import contents
 from tests.served import ECHO, PATIENCE, Running, environment, run_command, until, write_folder
 from tests.system.test_webhooks import receive  # noqa: F401
-from tests.workers import KEY, wait_for_workers
+from tests.workers import KEY
 
 RELEASE = "4060e5e"
 REPOSITORY = Path(__file__).parents[2]
@@ -39,6 +39,10 @@ STREAMING = """
 
     def predictor(inputs):
         for i, text in enumerate(inputs):
+            if hasattr(text, "read_text"):
+                text.write_text(text.read_text().upper())
+                yield i, End(text)
+                continue
             probe.note("ran", text[:9])
             yield i, text[:9]
             if text == "hold":
@@ -176,18 +180,35 @@ def test_the_release_cannot_write_to_a_database_that_was_upgraded_under_it(serve
     assert {id: new.result(id)["outputs"][0] for id in accepted} == accepted
 
 
-def test_a_remote_worker_of_the_release_serves_todays_server(serve, release, tmp_path):
+@pytest.mark.parametrize("path", ["", "/pipelines/listed"], ids=["alone", "listed"])
+def test_the_releases_client_commands_and_remote_workers_use_todays_server(path, serve, release, tmp_path):
     stages = {"predictor_1": {"workers": 0}, "predictor_2": {"workers": 0}, "predictor_3": {"gather": True}}
-    server = serve(SPLITTING, STREAMING, ECHO, config={"worker_keys": [KEY], "stages": stages}, ready=False)
-    far = write_folder(tmp_path / "far", SPLITTING, STREAMING, ECHO)
+    top = {"worker_keys": [KEY], "api_keys": ["operator-key"]}
+    if path:
+        write_folder(tmp_path / "model" / "listed", SPLITTING, STREAMING, ECHO, config={"stages": stages})
+        shared = {"pipelines": {"listed": "./listed"}, "teams": {"search": {"keys": ["team-key"]}}}
+        write_folder(tmp_path / "model", config=top | shared)
+    else:
+        write_folder(tmp_path / "model", SPLITTING, STREAMING, ECHO, config=top | {"stages": stages})
+    server, far = serve(ready=False), write_folder(tmp_path / "far", SPLITTING, STREAMING, ECHO)
+    server.http.base_url = url = server.url + path
+    server.http.headers["Authorization"] = "Bearer operator-key"
+    key = {"PIPELINE_CLIENT_KEY": "team-key" if path else "operator-key"}
     with contextlib.ExitStack() as stack:
-        for position, stage in enumerate(["predictor_1", "predictor_2"]):
-            words = [*OLD, "worker", far, "--stage", stage, "--connect", server.url]
-            worker = Running(far, tmp_path / f"{stage}.log", words, release | {"PIPELINE_WORKER_KEY": KEY})
-            stack.callback(worker.kill)
-            worker.wait_for_log(f"serving {stage}")
-            wait_for_workers(server, position)
-        assert server.predict([[LARGE, "done", ["a"]], "b"])["outputs"] == [[[LARGE.upper()], "done", ["A"]], ["B"]]
+        for stage in ("predictor_1", "predictor_2"):
+            words = [*OLD, "worker", far, "--stage", stage, "--connect", url]
+            stack.callback(Running(far, tmp_path / f"{stage}.log", words, release | {"PIPELINE_WORKER_KEY": KEY}).kill)
+        server.wait_until_ready()
+        words = [sys.executable, "-P", Path(__file__).with_name("release_caller.py"), url, server.folder]
+        subprocess.run(words, cwd=tmp_path, env=environment(**release, **key), timeout=PATIENCE, check=True)
+
+        # Today's command goes on with the release's output, as if that run had been killed in its second line.
+        first, second = (output := tmp_path / "rows.jsonl").read_text().splitlines(keepends=True)
+        output.write_text(first + second[:12])
+        words = ["run", "--url", url, "--input", tmp_path / "rows.txt", "--output", output]
+        run_command(*words, env=environment(**key)).check_returncode()
+    lines = output.read_text().splitlines(keepends=True)
+    assert (lines[0], [json.loads(line)["output"] for line in lines]) == (first, [["I"], ["J"]])
 
 
 def test_a_remote_worker_of_the_release_is_refused_for_a_graph(serve, release, tmp_path):
