@@ -5,6 +5,7 @@ one range of a stage's queue, parts inherit their team, and a job with no team i
 """
 
 import hashlib
+from collections.abc import Mapping
 
 from msgspec import Struct
 
@@ -39,6 +40,18 @@ class Team(Struct, frozen=True):
 
 def plain_keys() -> Team:
     return Team(NO_TEAM_NAME, NO_TEAM)
+
+
+def find_team(teams: Mapping[str, Team], number: int) -> Team | None:
+    """None on a server without teams, and for a team that has been removed."""
+    if teams and number == NO_TEAM:
+        return plain_keys()
+    return next((team for team in teams.values() if team.number == number), None)
+
+
+def team_name(teams: Mapping[str, Team], number: int) -> str | None:
+    """None on a server without teams. A team that has been removed leaves its jobs to the plain keys."""
+    return (find_team(teams, number) or plain_keys()).name if teams else None
 
 
 def number_for(name: str) -> int:

@@ -14,7 +14,7 @@ from opentelemetry.trace import SpanKind, Status, StatusCode, get_current_span
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from pipeline.core.config import Config
-from pipeline.core.teams import NO_TEAM_NAME
+from pipeline.core.teams import team_name
 from pipeline.core.traces import JobEnd, JobTrace, StageRun, Traced
 from pipeline.tracing.export import SCOPE, Export, context_of
 
@@ -43,12 +43,12 @@ class JobSpans:
 
     def send(self, done: Iterable[Traced], config: Config) -> None:
         shared = {"pipeline.name": config.listed_as} if config.listed_as else {}
-        teams = {team.number: team.name for team in config.teams.values()}
         for own in done:
             if isinstance(own, StageRun):
                 self._send_run(own, shared)
             else:
-                self._send_job(own, shared | ({"pipeline.team": teams.get(own.team, NO_TEAM_NAME)} if teams else {}))
+                team = team_name(config.teams, own.team)
+                self._send_job(own, shared | ({"pipeline.team": team} if team else {}))
 
     def _send_job(self, job: JobEnd, shared: Mapping[str, str]) -> None:
         trace, error = job.trace, job.status * (job.status in ("failed", "timed_out"))

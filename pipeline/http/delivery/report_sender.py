@@ -11,7 +11,7 @@ from pipeline.core.config import Config
 from pipeline.core.errors import PipelineError
 from pipeline.core.job_records import LoggedJobs
 from pipeline.core.stage_timings import visits
-from pipeline.core.teams import NO_TEAM_NAME
+from pipeline.core.teams import team_name
 from pipeline.core.traces import Traced
 from pipeline.http.service import Service
 
@@ -43,14 +43,13 @@ def _send(service: Service, done: Sequence[Traced | LoggedJobs]) -> None:
 
 
 def _lines(logged: LoggedJobs, config: Config) -> Iterator[bytes]:
-    teams = {team.number: team.name for team in config.teams.values()}
     for job in logged.jobs:
         yield msgspec.json.encode(
             {
                 "id": job.id,
                 "status": job.status,
                 "seconds": round(job.seconds, 6),
-                "team": teams.get(job.team, NO_TEAM_NAME) if teams else None,
+                "team": team_name(config.teams, job.team),
                 "metadata": job.metadata and msgspec.Raw(job.metadata),
                 "stages": visits(job.timings, logged.stages),
             }

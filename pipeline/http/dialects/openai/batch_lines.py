@@ -15,7 +15,7 @@ from msgspec.structs import replace
 
 from pipeline.core.jobs import Job
 from pipeline.core.request_files import BadLine, FileRun, LineJob, LineResult, OpenLine
-from pipeline.core.teams import Team, plain_keys
+from pipeline.core.teams import find_team
 from pipeline.http.dialects.openai import batch_file, bodies, errors, tasks
 from pipeline.http.dialects.openai.asked import Asked
 from pipeline.http.dialects.openai.batch_file import Line
@@ -95,20 +95,14 @@ class LineReader:
             submission = replace(
                 submission, priority=-MAX_PRIORITY, queue_timeout=max(1.0, run.expires_at - time.time())
             )
+            team = find_team(config.teams, run.team)
+            if run.team and not (team and team.may_call(config.listed_as)):
+                raise ApiError(403, "The batch's team may no longer call this model.")
             trace = service.spans.begin({}) if service.spans else b""
-            job = build_job(submission, config, team=self._team(run.team), trace=trace, is_of_file=True)
+            job = build_job(submission, config, team=team, trace=trace, is_of_file=True)
         except Problem as problem:
             return _failed(position, line.number, line.custom_id, "", problem)
         return LineJob(position, msgspec.msgpack.encode(_Context(line.number, line.custom_id, asked)), job)
-
-    def _team(self, number: int) -> Team | None:
-        teams = self._service.served.config.teams.values()
-        if not number:
-            return plain_keys() if teams else None
-        listed_as = self._service.config.listed_as
-        if found := next((team for team in teams if team.number == number and team.may_call(listed_as)), None):
-            return found
-        raise ApiError(403, "The batch's team may no longer call this model.")
 
 
 async def result_of(service: Service, line: OpenLine, job: Job | None, ending: str | None) -> LineResult:
