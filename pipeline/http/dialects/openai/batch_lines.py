@@ -17,10 +17,10 @@ from pipeline.core.jobs import Job
 from pipeline.core.request_files import BadLine, FileRun, LineJob, LineResult, OpenLine
 from pipeline.core.teams import find_team
 from pipeline.http.dialects.openai import batch_file, bodies, errors, tasks
-from pipeline.http.dialects.openai.asked import Asked
 from pipeline.http.dialects.openai.batch_file import Line
 from pipeline.http.dialects.openai.errors import ApiError
 from pipeline.http.dialects.openai.fields import REQUIRED, Fields
+from pipeline.http.dialects.openai.reply_options import ReplyOptions
 from pipeline.http.service import Service
 from pipeline.jobs.building import build_job
 from pipeline.jobs.refusals import Problem, quoted
@@ -37,7 +37,7 @@ _GIVEN_UP = {
 class _Context(Struct, frozen=True, array_like=True):
     line: int
     custom_id: str
-    asked: Asked
+    options: ReplyOptions
 
 
 class LineReader:
@@ -89,8 +89,8 @@ class LineReader:
             if config.listed_as not in ("", model):
                 detail = f"Its `model` is {quoted(model)}, but this batch runs on {config.listed_as}."
                 raise ApiError(404, detail, "model", "model_not_found")
-            submission, asked = tasks.translate(config.task, model, fields, config.limits)
-            if asked.streams:
+            submission, options = tasks.translate(config.task, model, fields, config.limits)
+            if options.streams:
                 raise ApiError(400, "`stream` is not supported in a batch.", "stream", "unsupported_parameter")
             submission = replace(
                 submission, priority=-MAX_PRIORITY, queue_timeout=max(1.0, run.expires_at - time.time())
@@ -102,7 +102,7 @@ class LineReader:
             job = build_job(submission, config, team=team, trace=trace, is_of_file=True)
         except Problem as problem:
             return _failed(position, line.number, line.custom_id, "", problem)
-        return LineJob(position, msgspec.msgpack.encode(_Context(line.number, line.custom_id, asked)), job)
+        return LineJob(position, msgspec.msgpack.encode(_Context(line.number, line.custom_id, options)), job)
 
 
 async def result_of(service: Service, line: OpenLine, job: Job | None, ending: str | None) -> LineResult:
@@ -113,7 +113,7 @@ async def result_of(service: Service, line: OpenLine, job: Job | None, ending: s
     try:
         if job is None:
             raise ApiError(409, "Its job was deleted.", code="cancelled")
-        body = await tasks.answer(service, job, context.asked)
+        body = await tasks.answer(service, job, context.options)
     except Problem as problem:
         if problem.status == 503:
             raise

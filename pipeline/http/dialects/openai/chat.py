@@ -10,10 +10,11 @@ from msgspec import Raw, Struct
 from pipeline.core.jobs import Event, Job
 from pipeline.http.delivery import event_pages
 from pipeline.http.delivery.large_reply import JobChanged
-from pipeline.http.dialects.openai.asked import Asked, outputs_of
 from pipeline.http.dialects.openai.chat_message import Delta, Message, has_whole_message
 from pipeline.http.dialects.openai.errors import ApiError
 from pipeline.http.dialects.openai.fields import REQUIRED, Fields
+from pipeline.http.dialects.openai.outputs import outputs_of
+from pipeline.http.dialects.openai.reply_options import ReplyOptions
 from pipeline.http.service import Service
 from pipeline.jobs import replies
 from pipeline.jobs.body.decoding import UNDECODABLE
@@ -31,29 +32,29 @@ class _StreamOptions(Struct):
     include_usage: bool | None = None
 
 
-def translate(fields: Fields, model: str) -> tuple[list[Raw], Asked]:
+def translate(fields: Fields, model: str) -> tuple[list[Raw], ReplyOptions]:
     has_messages = bool(fields.peek("messages", list[_Message], _MESSAGES, REQUIRED))
     messages = fields.take("messages", Raw, _MESSAGES)
     with contextlib.suppress(*UNDECODABLE):
         check_input(messages, msgpack=False)
         if has_messages:
-            return [messages], _asked(fields, model)
+            return [messages], _options(fields, model)
     raise ApiError(400, f"`messages` must be {_MESSAGES}, with no number out of range.", "messages", "invalid_value")
 
 
-def _asked(fields: Fields, model: str) -> Asked:
+def _options(fields: Fields, model: str) -> ReplyOptions:
     fields.refuse("n", (1,), "each request gets one choice, so send it several times")
     for name in ("logprobs", "top_logprobs"):
         fields.refuse(name, (False,), "an output has no place for the probabilities of its tokens")
     fields.refuse("modalities", (["text"],), "an output is text")
     fields.refuse("functions", ([],), "send `tools` instead")
     streams = fields.take("stream", bool, "true or false", False)
-    options = fields.take("stream_options", _StreamOptions, "an object", _StreamOptions())
-    return Asked("chat", model, streams=streams, streams_usage=bool(options.include_usage))
+    stream_options = fields.take("stream_options", _StreamOptions, "an object", _StreamOptions())
+    return ReplyOptions("chat", model, streams=streams, streams_usage=bool(stream_options.include_usage))
 
 
-async def answer(service: Service, job: Job, asked: Asked) -> object:
-    [output], message = await outputs_of(service, job, asked, lambda _, value: value), Message(asked)
+async def answer(service: Service, job: Job, options: ReplyOptions) -> object:
+    [output], message = await outputs_of(service, job, options, lambda _, value: value), Message(options)
     if not has_whole_message(output):
         events, after = list[Event](), 0
         while (page := await service.reads.do(event_pages.events_after(job.id, after))) and page.events:
@@ -63,12 +64,12 @@ async def answer(service: Service, job: Job, asked: Asked) -> object:
         _deltas(service, job.id, message, _of_last_run(events))
     message.conclude(output)
     choice = {"index": 0, "message": message.whole(), "finish_reason": message.finish_reason, "logprobs": None}
-    return _envelope(job, asked, "chat.completion") | {"choices": [choice], "usage": _usage(message)}
+    return _envelope(job, options, "chat.completion") | {"choices": [choice], "usage": _usage(message)}
 
 
-async def stream(service: Service, job: Job, asked: Asked) -> AsyncGenerator[list[object], None]:
+async def stream(service: Service, job: Job, options: ReplyOptions) -> AsyncGenerator[list[object], None]:
     """The protocol's chunks, as many at a time as have come. Raises Problem."""
-    message, envelope = Message(asked), _envelope(job, asked, "chat.completion.chunk")
+    message, envelope = Message(options), _envelope(job, options, "chat.completion.chunk")
     opening: Delta = {"role": "assistant", "content": ""}
 
     def chunks(deltas: Iterable[Delta], finish_reason: str | None = None) -> list[object]:
@@ -76,7 +77,7 @@ async def stream(service: Service, job: Job, asked: Asked) -> AsyncGenerator[lis
         made: list[object] = []
         for delta in deltas:
             choice, opening = {"index": 0, "delta": opening | delta, "finish_reason": finish_reason}, {}
-            made.append(envelope | {"choices": [choice]} | ({"usage": None} if asked.streams_usage else {}))
+            made.append(envelope | {"choices": [choice]} | ({"usage": None} if options.streams_usage else {}))
         return made
 
     async with contextlib.aclosing(event_pages.follow(service, job.id, 0)) as pages:
@@ -87,9 +88,9 @@ async def stream(service: Service, job: Job, asked: Asked) -> AsyncGenerator[lis
             if made := chunks(_deltas(service, job.id, message, events)):
                 yield made
             if ended is not None:
-                [output] = await outputs_of(service, ended, asked, lambda _, value: value)
+                [output] = await outputs_of(service, ended, options, lambda _, value: value)
                 made = chunks(message.conclude(output)) + chunks([{}], message.finish_reason)
-                yield made + [envelope | {"choices": [], "usage": _usage(message)}] * asked.streams_usage
+                yield made + [envelope | {"choices": [], "usage": _usage(message)}] * options.streams_usage
                 return
     raise unavailable("The answer was cut off, because the server is stopping or the job was deleted.")
 
@@ -114,8 +115,8 @@ def _deltas(service: Service, id: str, message: Message, events: Sequence[Event]
     return deltas
 
 
-def _envelope(job: Job, asked: Asked, kind: str) -> dict[str, Any]:
-    return {"id": f"chatcmpl-{job.id}", "object": kind, "created": int(job.created_at), "model": asked.model}
+def _envelope(job: Job, options: ReplyOptions, kind: str) -> dict[str, Any]:
+    return {"id": f"chatcmpl-{job.id}", "object": kind, "created": int(job.created_at), "model": options.model}
 
 
 def _usage(message: Message) -> dict[str, Any]:

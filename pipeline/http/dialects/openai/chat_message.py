@@ -12,8 +12,9 @@ from typing import Any, Literal, TypeAlias
 import msgspec
 from msgspec import UNSET, Struct, UnsetType
 
-from pipeline.http.dialects.openai.asked import Asked, Usage, shaped, wrong_shape
 from pipeline.http.dialects.openai.errors import ApiError
+from pipeline.http.dialects.openai.outputs import Usage, shaped, wrong_shape
+from pipeline.http.dialects.openai.reply_options import ReplyOptions
 
 Delta: TypeAlias = dict[str, Any]
 _Key: TypeAlias = str | tuple[int, str]
@@ -42,10 +43,10 @@ class _Output(Struct):
 
 
 class Message:
-    def __init__(self, asked: Asked) -> None:
+    def __init__(self, options: ReplyOptions) -> None:
         self.finish_reason: str | None = None
         self.usage = Usage()
-        self._asked = asked
+        self._options = options
         self._sent: dict[_Key, bytearray] = {}
         self._places: dict[_Key, int] = defaultdict(int)
         """How far the predictor's present run has come in each."""
@@ -58,10 +59,10 @@ class Message:
         """Returns what is new in it. Raises ApiError if it contradicts what came before."""
         if isinstance(chunk, str):
             return {"content": new} if (new := self._extend("content", chunk)) else {}
-        fields = dict(shaped(chunk, dict[str, Any], self._asked, _CHUNK))
-        calls = shaped(fields.pop("tool_calls", None), list[_ToolCall] | None, self._asked, _CHUNK) or ()
+        fields = dict(shaped(chunk, dict[str, Any], self._options, _CHUNK))
+        calls = shaped(fields.pop("tool_calls", None), list[_ToolCall] | None, self._options, _CHUNK) or ()
         fields.pop("role", None)
-        texts = shaped(fields, dict[str, str | None], self._asked, _CHUNK)
+        texts = shaped(fields, dict[str, str | None], self._options, _CHUNK)
         delta: Delta = {name: new for name, text in texts.items() if text and (new := self._extend(name, text))}
         new_calls = [part for at, call in enumerate(calls) if (part := self._add_call(at, call))]
         return delta | ({"tool_calls": new_calls} if new_calls else {})
@@ -72,9 +73,9 @@ class Message:
             self.start_again()
             deltas = list(map(self.add, value))
         else:
-            output = shaped(value if isinstance(value, dict) else {"content": value}, _Output, self._asked, _OUTPUT)
+            output = shaped(value if isinstance(value, dict) else {"content": value}, _Output, self._options, _OUTPUT)
             if value is None or output == _Output():
-                raise wrong_shape(self._asked, _OUTPUT, "it is None, or a dict with none of the protocol's fields")
+                raise wrong_shape(self._options, _OUTPUT, "it is None, or a dict with none of the protocol's fields")
             self.finish_reason, self.usage = output.finish_reason or None, output.usage or Usage()
             deltas = [self._rest_of(output)]
         if any(self._places[key] < len(sent) for key, sent in self._sent.items()):

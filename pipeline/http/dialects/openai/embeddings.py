@@ -9,9 +9,10 @@ import msgspec
 from msgspec import Meta, Raw, Struct
 
 from pipeline.core.jobs import Job
-from pipeline.http.dialects.openai.asked import Asked, Usage, outputs_of, shaped, total_of, wrong_shape
 from pipeline.http.dialects.openai.errors import ApiError
 from pipeline.http.dialects.openai.fields import REQUIRED, Fields
+from pipeline.http.dialects.openai.outputs import Usage, outputs_of, shaped, total_of, wrong_shape
+from pipeline.http.dialects.openai.reply_options import ReplyOptions
 from pipeline.http.service import Service
 
 _TEXTS = "a text, or a list of texts"
@@ -28,7 +29,7 @@ class _Output(Struct):
     usage: Usage = Usage()
 
 
-def translate(fields: Fields, model: str) -> tuple[list[Raw], Asked]:
+def translate(fields: Fields, model: str) -> tuple[list[Raw], ReplyOptions]:
     given = fields.take("input", Raw, _TEXTS, REQUIRED)
     texts = msgspec.json.decode(given, type=list[Raw]) if memoryview(given)[0] == ord("[") else [given]
     for text in texts:
@@ -41,26 +42,26 @@ def translate(fields: Fields, model: str) -> tuple[list[Raw], Asked]:
     dimensions = fields.take(
         "dimensions", Annotated[int, Meta(ge=1, le=10**9)], "a whole number above 0, and at most a billion"
     )
-    return texts, Asked("embeddings", model, format, dimensions)
+    return texts, ReplyOptions("embeddings", model, format, dimensions)
 
 
-async def answer(service: Service, job: Job, asked: Asked) -> object:
+async def answer(service: Service, job: Job, options: ReplyOptions) -> object:
     def item(index: int, value: Any) -> tuple[Raw, Usage]:
-        output = shaped(value if isinstance(value, dict) else {"embedding": value}, _Output, asked, _VECTOR)
-        entry = {"object": "embedding", "index": index, "embedding": _encoded(output.embedding, asked)}
+        output = shaped(value if isinstance(value, dict) else {"embedding": value}, _Output, options, _VECTOR)
+        entry = {"object": "embedding", "index": index, "embedding": _encoded(output.embedding, options)}
         return Raw(msgspec.json.encode(entry)), output.usage
 
-    data, usages = zip(*await outputs_of(service, job, asked, item), strict=True)
-    return {"object": "list", "data": data, "model": asked.model, "usage": total_of(usages)}
+    data, usages = zip(*await outputs_of(service, job, options, item), strict=True)
+    return {"object": "list", "data": data, "model": options.model, "usage": total_of(usages)}
 
 
-def _encoded(vector: list[float], asked: Asked) -> list[float] | str:
+def _encoded(vector: list[float], options: ReplyOptions) -> list[float] | str:
     if not (vector and math.hypot(*vector) < _LARGEST):
-        raise wrong_shape(asked, _VECTOR, "it is empty, or has a number that is not finite")
-    if asked.most is not None and asked.most > len(vector):
-        detail = f"`dimensions` is {asked.most}, but the model's vectors have only {len(vector)}."
+        raise wrong_shape(options, _VECTOR, "it is empty, or has a number that is not finite")
+    if options.most is not None and options.most > len(vector):
+        detail = f"`dimensions` is {options.most}, but the model's vectors have only {len(vector)}."
         raise ApiError(400, detail, "dimensions", "invalid_value")
-    if asked.most is not None and asked.most < len(vector):
-        length = math.hypot(*(vector := vector[: asked.most])) or 1.0
+    if options.most is not None and options.most < len(vector):
+        length = math.hypot(*(vector := vector[: options.most])) or 1.0
         vector = [number / length for number in vector]
-    return base64.b64encode(struct.pack(f"<{len(vector)}f", *vector)).decode() if asked.format == "base64" else vector
+    return base64.b64encode(struct.pack(f"<{len(vector)}f", *vector)).decode() if options.format == "base64" else vector

@@ -17,9 +17,9 @@ from pipeline.http.delivery import event_pages
 from pipeline.http.delivery.job_response import json_response
 from pipeline.http.delivery.job_watcher import Waiter
 from pipeline.http.dialects.openai import bodies, chat, errors, tasks
-from pipeline.http.dialects.openai.asked import Asked
 from pipeline.http.dialects.openai.fields import Fields
 from pipeline.http.dialects.openai.models import Models, moved, name_of_model
+from pipeline.http.dialects.openai.reply_options import ReplyOptions
 from pipeline.http.errors import as_problem
 from pipeline.http.pipelines import OpenPipeline
 from pipeline.http.request.body_reader import LARGE_BYTES
@@ -42,11 +42,11 @@ async def from_json(models: Models, task: ModelTask, request: Request) -> ASGIAp
     own, model = pipeline.service.config.limits, model or await name_of_model(pipeline.service)
     if own != limits:
         await in_thread_if(is_large, lambda: bodies.require_within(body, own, scratch))
-    submission, asked = await in_thread_if(is_large, lambda: tasks.translate(task, model, fields, own))
-    waiter = _enqueue(pipeline, request, submission, asked)
-    if asked.streams:
-        return _Stream(pipeline, unless_deleted(await waiter.answer), asked)
-    return await _answer(pipeline, waiter, asked)
+    submission, options = await in_thread_if(is_large, lambda: tasks.translate(task, model, fields, own))
+    waiter = _enqueue(pipeline, request, submission, options)
+    if options.streams:
+        return _Stream(pipeline, unless_deleted(await waiter.answer), options)
+    return await _answer(pipeline, waiter, options)
 
 
 async def transcribe(models: Models, request: Request) -> Response:
@@ -62,23 +62,23 @@ async def transcribe(models: Models, request: Request) -> Response:
         service = pipeline.service
         upload = await asyncio.to_thread(moved, upload, first, service)
         unless_accepted.callback(service.files.discard, [upload.file.key])
-        submission, asked = tasks.translate("transcription", model or "", fields, service.config.limits, upload)
-        waiter = _enqueue(pipeline, request, submission, asked)
+        submission, options = tasks.translate("transcription", model or "", fields, service.config.limits, upload)
+        waiter = _enqueue(pipeline, request, submission, options)
         unless_accepted.pop_all()
-    return await _answer(pipeline, waiter, asked)
+    return await _answer(pipeline, waiter, options)
 
 
-def _enqueue(pipeline: OpenPipeline, request: Request, submission: Submission, asked: Asked) -> Waiter:
-    caller, headers, patience = caller_of(request), dict(request.scope["headers"]), 0.0 if asked.streams else None
+def _enqueue(pipeline: OpenPipeline, request: Request, submission: Submission, options: ReplyOptions) -> Waiter:
+    caller, headers, patience = caller_of(request), dict(request.scope["headers"]), 0.0 if options.streams else None
     return pipeline.submitter.enqueue(caller, headers, submission, request.receive, None, patience=patience)
 
 
-async def _answer(pipeline: OpenPipeline, waiter: Waiter, asked: Asked) -> Response:
+async def _answer(pipeline: OpenPipeline, waiter: Waiter, options: ReplyOptions) -> Response:
     with pipeline.service.in_use():
         if (job := await pipeline.submitter.outcome(waiter)).finished_at is None:
             await _cancel(pipeline, job)
             raise unavailable("The model is stopping, or could not be loaded; send the request again.")
-        answer = await tasks.answer(pipeline.service, job, asked)
+        answer = await tasks.answer(pipeline.service, job, options)
     response = answer if isinstance(answer, Response) else json_response(answer)
     response.headers["x-request-id"] = job.id
     return response
@@ -93,8 +93,8 @@ async def _cancel(pipeline: OpenPipeline, job: Job) -> None:
 class _Stream:
     """It begins with the first chunk, so that what fails before that still gets its own status."""
 
-    def __init__(self, pipeline: OpenPipeline, job: Job, asked: Asked) -> None:
-        self._pipeline, self._job, self._asked = pipeline, job, asked
+    def __init__(self, pipeline: OpenPipeline, job: Job, options: ReplyOptions) -> None:
+        self._pipeline, self._job, self._options = pipeline, job, options
         self._has_begun = self._is_whole = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -111,7 +111,7 @@ class _Stream:
     async def _send_all(self, send: Send) -> None:
         last = b"data: [DONE]\n\n"
         try:
-            async with contextlib.aclosing(chat.stream(self._pipeline.service, self._job, self._asked)) as stream:
+            async with contextlib.aclosing(chat.stream(self._pipeline.service, self._job, self._options)) as stream:
                 async for chunks in stream:
                     if not self._has_begun:
                         self._has_begun = True

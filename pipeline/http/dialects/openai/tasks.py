@@ -7,9 +7,9 @@ from msgspec import Raw
 from pipeline.core.config import Limits, ModelTask
 from pipeline.core.jobs import Job
 from pipeline.http.dialects.openai import chat, embeddings, rerank, transcription
-from pipeline.http.dialects.openai.asked import Asked
 from pipeline.http.dialects.openai.bodies import MOST_OPTION_BYTES
 from pipeline.http.dialects.openai.fields import Fields
+from pipeline.http.dialects.openai.reply_options import ReplyOptions
 from pipeline.http.service import Service
 from pipeline.jobs.body.error_messages import too_large, too_many_inputs
 from pipeline.jobs.body.uploads import Upload
@@ -32,18 +32,18 @@ _ANSWERS = {
 
 def translate(
     task: ModelTask, model: str, fields: Fields, limits: Limits, upload: Upload | None = None
-) -> tuple[Submission, Asked]:
+) -> tuple[Submission, ReplyOptions]:
     inputs: Sequence[Raw | Upload]
-    inputs, asked = ([upload], transcription.translate(fields, model)) if upload else _FROM_JSON[task](fields, model)
+    inputs, options = ([upload], transcription.translate(fields, model)) if upload else _FROM_JSON[task](fields, model)
     if fields.size > limits.body:
         raise too_large(limits)
     if len(inputs) > limits.inputs:
         raise too_many_inputs(limits.inputs)
     params = fields.as_params(MOST_OPTION_BYTES if task == "chat" else MAX_PARAMS)
     size = max(fields.size, sum([len(given) for given in inputs if isinstance(given, Raw)]))
-    return Submission(inputs, False, None, None, size, params), asked
+    return Submission(inputs, False, None, None, size, params), options
 
 
-async def answer(service: Service, job: Job, asked: Asked) -> object:
+async def answer(service: Service, job: Job, options: ReplyOptions) -> object:
     """A value for JSON, or a whole response. Raises Problem."""
-    return await _ANSWERS[asked.task](service, job, asked)
+    return await _ANSWERS[options.task](service, job, options)

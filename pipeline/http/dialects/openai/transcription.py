@@ -7,9 +7,10 @@ from msgspec import Meta, Struct
 from starlette.responses import PlainTextResponse
 
 from pipeline.core.jobs import Job
-from pipeline.http.dialects.openai.asked import Asked, outputs_of, shaped
 from pipeline.http.dialects.openai.errors import ApiError
 from pipeline.http.dialects.openai.fields import Fields
+from pipeline.http.dialects.openai.outputs import outputs_of, shaped
+from pipeline.http.dialects.openai.reply_options import ReplyOptions
 from pipeline.http.service import Service
 
 _TEXT = "a text, or a dict with `text` and perhaps `segments`, each of which has `start`, `end` and `text`"
@@ -40,33 +41,33 @@ class _Output(Struct):
     usage: dict[str, Any] | None = None
 
 
-def translate(fields: Fields, model: str) -> Asked:
+def translate(fields: Fields, model: str) -> ReplyOptions:
     formats = Literal["json", "text", "verbose_json", "srt", "vtt"]
     format = fields.take("response_format", formats, "json, text, verbose_json, srt or vtt", "json")
     fields.refuse("stream", ("false", "False"), "a transcription is sent whole")
     fields.refuse("include", ([],), "an output has no place for logprobs")
-    return Asked("transcription", model, format, language=fields.peek("language", str, "a text") or "")
+    return ReplyOptions("transcription", model, format, language=fields.peek("language", str, "a text") or "")
 
 
-async def answer(service: Service, job: Job, asked: Asked) -> object:
+async def answer(service: Service, job: Job, options: ReplyOptions) -> object:
     def item(index: int, value: Any) -> Any:
         if isinstance(value, list):  # The chunks of a predictor that streams.
-            value = "".join(shaped(value, list[str], asked, _TEXT))
-        return shaped(value if isinstance(value, dict) else {"text": value}, _Output, asked, _TEXT)
+            value = "".join(shaped(value, list[str], options, _TEXT))
+        return shaped(value if isinstance(value, dict) else {"text": value}, _Output, options, _TEXT)
 
-    [output] = await outputs_of(service, job, asked, item)
-    if asked.format == "text":
+    [output] = await outputs_of(service, job, options, item)
+    if options.format == "text":
         return PlainTextResponse(output.text + "\n")
-    if asked.format in ("srt", "vtt"):
-        return PlainTextResponse(_subtitles(output.segments, is_vtt=asked.format == "vtt"))
+    if options.format in ("srt", "vtt"):
+        return PlainTextResponse(_subtitles(output.segments, is_vtt=options.format == "vtt"))
     reply = {"text": output.text, "usage": output.usage}
-    if asked.format == "verbose_json":
+    if options.format == "verbose_json":
         for number, segment in enumerate(segments := output.segments or []):
             segment.id = number
         duration = (
             max([segment.end for segment in segments], default=0.0) if output.duration is None else output.duration
         )
-        reply |= {"task": "transcribe", "language": output.language or asked.language, "duration": duration}
+        reply |= {"task": "transcribe", "language": output.language or options.language, "duration": duration}
         reply |= {"segments": output.segments, "words": output.words}
     return {name: value for name, value in reply.items() if value is not None}
 

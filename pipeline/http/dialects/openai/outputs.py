@@ -1,4 +1,4 @@
-"""What must be remembered of a request to answer it, and the reading of the outputs that answer it."""
+"""Reads a job's outputs for a reply, checks their shape, and turns a failed input into an error."""
 
 import contextlib
 from collections.abc import Callable, Iterable, Sequence
@@ -7,11 +7,11 @@ from typing import Annotated, Any, TypeVar
 import msgspec
 from msgspec import Meta, Struct
 
-from pipeline.core.config import ModelTask
 from pipeline.core.jobs import Job, Result
 from pipeline.core.states import Code, Failure
 from pipeline.http.delivery import job_response, large_reply
 from pipeline.http.dialects.openai.errors import ApiError
+from pipeline.http.dialects.openai.reply_options import ReplyOptions
 from pipeline.http.service import Service
 from pipeline.jobs import replies
 from pipeline.jobs.body.error_messages import reason
@@ -20,20 +20,6 @@ from pipeline.jobs.refusals import Problem
 Count = Annotated[int, Meta(ge=0)]
 _T = TypeVar("_T")
 _INPUT_NAMES = {"embeddings": "input[{}]", "rerank": "documents[{}]", "chat": "messages", "transcription": "file"}
-
-
-class Asked(Struct, frozen=True, omit_defaults=True):
-    """It is stored for each line of a batch."""
-
-    task: ModelTask
-    model: str
-    format: str = ""
-    most: int | None = None
-    """`dimensions`, or `top_n`."""
-    documents: list[str] | None = None
-    streams: bool = False
-    streams_usage: bool = False
-    language: str = ""
 
 
 class Usage(Struct, frozen=True, omit_defaults=True):
@@ -53,19 +39,21 @@ def total_of(usages: Iterable[Usage]) -> dict[str, int]:
     return {"prompt_tokens": sum(prompts), "total_tokens": sum(totals)}
 
 
-def shaped(value: object, kind: Any, asked: Asked, expected: str) -> Any:
+def shaped(value: object, kind: Any, options: ReplyOptions, expected: str) -> Any:
     try:
         return msgspec.convert(value, kind)
     except msgspec.ValidationError as error:
-        raise wrong_shape(asked, expected, reason(error)) from None
+        raise wrong_shape(options, expected, reason(error)) from None
 
 
-def wrong_shape(asked: Asked, expected: str, instead: str) -> ApiError:
-    detail = f"For {asked.task}, the last stage must give {expected}, but it has not: {instead}."
+def wrong_shape(options: ReplyOptions, expected: str, instead: str) -> ApiError:
+    detail = f"For {options.task}, the last stage must give {expected}, but it has not: {instead}."
     return ApiError(500, detail, code=Code.BAD_OUTPUT.value)
 
 
-async def outputs_of(service: Service, job: Job, asked: Asked, translate: Callable[[int, Any], _T]) -> list[_T]:
+async def outputs_of(
+    service: Service, job: Job, options: ReplyOptions, translate: Callable[[int, Any], _T]
+) -> list[_T]:
     """Those of a job that has ended. Raises the error of its inputs, if one has failed."""
     failures: list[tuple[int, Failure]] = []
 
@@ -85,12 +73,12 @@ async def outputs_of(service: Service, job: Job, asked: Asked, translate: Callab
         async with contextlib.aclosing(large_reply.slices(service, job)) as slices:
             outputs = [output async for own in slices for output in await large_reply.encoded(service, of_slice, *own)]
     if failures:
-        raise _problem_of(asked, *min(failures, key=lambda failed: failed[1].code is Code.INVALID_INPUT))
+        raise _problem_of(options, *min(failures, key=lambda failed: failed[1].code is Code.INVALID_INPUT))
     return outputs
 
 
-def _problem_of(asked: Asked, index: int, failure: Failure) -> Problem:
-    name, code = _INPUT_NAMES[asked.task].format(index), failure.code
+def _problem_of(options: ReplyOptions, index: int, failure: Failure) -> Problem:
+    name, code = _INPUT_NAMES[options.task].format(index), failure.code
     if code is Code.INVALID_INPUT:
         return ApiError(400, f"The model refuses `{name}`: {failure.message}", name, code.value)
     if code is Code.QUEUE_TIMEOUT:  # It never failed, so another try may well succeed.
