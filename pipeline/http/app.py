@@ -1,6 +1,7 @@
 """The ASGI application. It checks each caller, routes the request, and turns errors into problem documents."""
 
 import contextlib
+from functools import cached_property
 
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
@@ -8,12 +9,11 @@ from starlette.routing import Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from pipeline.http.dialects.openai import errors as openai_errors
-from pipeline.http.dialects.openai import routes as openai
+from pipeline.http.dialects.openai import paths as openai_paths
 from pipeline.http.errors import as_problem, response_for
 from pipeline.http.pipelines import OpenPipeline, Pipelines
 from pipeline.http.request.headers import Headers, merged, negotiate
 from pipeline.http.route_table import NO_KEY
-from pipeline.http.routes import server_routes
 from pipeline.jobs.refusals import Problem, quoted
 
 _LISTED = "/pipelines/"
@@ -39,7 +39,14 @@ class Dispatcher:
     def __init__(self, pipelines: Pipelines) -> None:
         self._pipelines = pipelines
         self._prefix = pipelines.spec.config.root_path
-        self._router = Router([*server_routes.routes(pipelines), *openai.routes(pipelines)], redirect_slashes=False)
+
+    @cached_property
+    def _router(self) -> Router:
+        """For the routes of the whole server. A lone pipeline without a `task` has no use for their code."""
+        from pipeline.http.dialects.openai import routes as openai
+        from pipeline.http.routes import server_routes
+
+        return Router([*server_routes.routes(self._pipelines), *openai.routes(self._pipelines)], redirect_slashes=False)
 
     async def serve(self, scope: Scope, receive: Receive, send: Send) -> None:
         pipeline, (name, path) = None, self._split(scope["path"])
@@ -54,21 +61,17 @@ class Dispatcher:
             else:
                 await _serve(pipeline := self._pipelines.find(name, scope["caller"]), scope, headers, receive, send)
         except Exception as error:
-            if (
-                problem := self._no_route(error, scope, pipeline)
-                if isinstance(error, HTTPException)
-                else as_problem(error)
-            ):
-                is_openai = name is None and path.startswith(openai.PREFIXES)
-                await (openai_errors.response_for(problem, path) if is_openai else response_for(problem))(
-                    scope, receive, send
-                )
+            problem = self._no_route(error, scope, pipeline) if isinstance(error, HTTPException) else as_problem(error)
+            if problem is not None:
+                is_openai = name is None and path.startswith(openai_paths.PREFIXES)
+                response = openai_errors.response_for(problem, path) if is_openai else response_for(problem)
+                await response(scope, receive, send)
 
     def _split(self, path: str) -> tuple[str | None, str]:
         """The pipeline's name, or None for a route of the whole server, and the rest of the path."""
         if self._prefix and path.startswith(self._prefix + "/"):  # Some proxies strip it, and some do not.
             path = path.removeprefix(self._prefix)
-        if path.startswith(openai.PREFIXES):
+        if path.startswith(openai_paths.PREFIXES):
             return None, path
         if self._pipelines.is_lone:
             return "", path
@@ -80,8 +83,8 @@ class Dispatcher:
         allowed = [(error.headers or {}).get("Allow"), "POST" if pipeline and path in pipeline.submissions else None]
         if methods := ", ".join(filter(None, allowed)):
             return Problem(405, f"{quoted(path)} takes only {methods}.", {"Allow": methods})
-        if pipeline is None and path.startswith(openai.PREFIXES):
-            return Problem(404, f"There is no route {quoted(path)}; those under /v1 are {openai.NAMES}.")
+        if pipeline is None and path.startswith(openai_paths.PREFIXES):
+            return Problem(404, f"There is no route {quoted(path)}; those under /v1 are {openai_paths.NAMES}.")
         if path.removeprefix("/v1").split("/")[1:2] in (["embeddings"], ["chat"], ["models"]):
             advice = f"OpenAI's routes are at {self._prefix}/v1, where `model` names the pipeline"
             return Problem(404, f"There is no route {quoted(path)} here; {advice}.")

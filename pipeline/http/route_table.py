@@ -10,7 +10,6 @@ from starlette.routing import Route
 from pipeline.http.auth import caller_of
 from pipeline.http.dashboard import routes as dashboard
 from pipeline.http.dialects.fastdeploy import routes as fastdeploy
-from pipeline.http.dialects.openai.batch_runner import BatchRunner
 from pipeline.http.routes import events, jobs, metrics, notices, openapi, outputs, status
 from pipeline.http.service import Service
 from pipeline.jobs.refusals import Problem, no_such_job
@@ -40,6 +39,8 @@ _NOT_FOR_TEAMS = ("/workers/", "/notices")
 def routes_of(service: Service) -> list[Route]:
     """It also starts the work that some of them need done in the background."""
     if service.config.task:
+        from pipeline.http.dialects.openai.batch_runner import BatchRunner
+
         service.start(BatchRunner(service).run())
     own = [Route(path, partial(handle, service), methods=methods.split()) for methods, path, handle in _ROUTES]
     return [

@@ -12,7 +12,6 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import msgspec
-import psutil
 
 FILE = "extra_prometheus_metrics.py"
 
@@ -97,6 +96,8 @@ class ExtraMetrics:
 
 def _kill(process: "subprocess.Popen[bytes]") -> None:
     """With what it started, since a hang is usually that of some program that it asked."""
+    import psutil  # Few servers have the file.
+
     started: list[psutil.Process] = []
     if process.poll() is None:
         with contextlib.suppress(psutil.Error):

@@ -19,7 +19,7 @@ from pipeline.http.dialects.openai.errors import ApiError
 from pipeline.http.dialects.openai.fields import REQUIRED, Fields
 from pipeline.http.dialects.openai.files import KEPT_SECONDS, KeptSeconds
 from pipeline.http.dialects.openai.models import Models
-from pipeline.http.dialects.openai.tasks import PATHS
+from pipeline.http.dialects.openai.paths import PATHS
 from pipeline.http.request import parameters
 from pipeline.http.request.body_reader import LARGE_BYTES
 from pipeline.jobs.refusals import unavailable

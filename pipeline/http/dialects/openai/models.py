@@ -13,7 +13,7 @@ from pipeline.core.stage_discovery import name_of
 from pipeline.http.auth import Caller, caller_of
 from pipeline.http.delivery.job_response import json_response
 from pipeline.http.dialects.openai.errors import ApiError
-from pipeline.http.dialects.openai.tasks import PATHS
+from pipeline.http.dialects.openai.paths import PATHS
 from pipeline.http.pipelines import OpenPipeline, Pipelines
 from pipeline.http.service import Service
 from pipeline.jobs.body.uploads import Upload

@@ -7,11 +7,8 @@ from starlette.routing import Route
 
 from pipeline.http.dialects.openai import batches, files, inference
 from pipeline.http.dialects.openai.models import Models
-from pipeline.http.dialects.openai.tasks import PATHS
+from pipeline.http.dialects.openai.paths import PATHS
 from pipeline.http.pipelines import Pipelines
-
-PREFIXES = ("/v1/", "/v2/")
-NAMES = "models, embeddings, chat/completions, rerank, audio/transcriptions, files and batches"
 
 
 def routes(pipelines: Pipelines) -> list[Route]:

@@ -15,12 +15,6 @@ from pipeline.jobs.body.error_messages import too_large, too_many_inputs
 from pipeline.jobs.body.uploads import Upload
 from pipeline.jobs.submission import MAX_PARAMS, Submission
 
-PATHS: dict[ModelTask, str] = {
-    "embeddings": "/v1/embeddings",
-    "chat": "/v1/chat/completions",
-    "rerank": "/v1/rerank",
-    "transcription": "/v1/audio/transcriptions",
-}
 _FROM_JSON = {"embeddings": embeddings.translate, "chat": chat.translate, "rerank": rerank.translate}
 _ANSWERS = {
     "embeddings": embeddings.answer,
