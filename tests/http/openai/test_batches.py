@@ -9,8 +9,10 @@ import openai
 import pytest
 from msgspec import msgpack
 
+from tests import postgres
 from tests.http.harness import unique
 from tests.http.openai.models import EMBEDDINGS, all_ready, client_of, embed, refused, write_models
+from tests.index.postgres.relay import Relay
 from tests.served import run_command, until, write_folder
 
 ROUTE = "/v1/embeddings"
@@ -177,6 +179,20 @@ def test_lists_page_and_a_team_sees_only_its_own(serve, tmp_path):
             with refused(openai.NotFoundError):
                 red.files.content(id)
     until(lambda: not list(server.folder.glob("*/.pipeline/spool/*")), "the files to go")
+
+
+def test_a_model_whose_database_is_silent_holds_up_no_batch_of_another(serve, tmp_path):
+    top = write_models(tmp_path / "top", ["embed", "rank"])
+    ranking = line(1, None, "/v1/rerank", model="rank", query="a", documents=["a"])
+    with contextlib.closing(Relay(postgres.shared().url_for(tmp_path))) as relay:
+        (top / "embed" / "config.yaml").write_text(f"task: embeddings\nindex: {relay.url}\n")
+        server = all_ready(serve(folder=top))
+        with client_of(server, max_retries=0) as client:
+            out_of_reach = upload(client, [line(1)])
+            relay.is_silent = True
+            assert ended(client, start(client, [ranking], "/v1/rerank")).request_counts.completed == 1
+            assert server.http.get(f"/v1/files/{out_of_reach.id}").status_code == 503
+        server.kill()
 
 
 def test_a_batch_is_fed_as_room_allows_and_leaves_room_for_live_callers(serve):

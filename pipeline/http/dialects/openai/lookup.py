@@ -13,6 +13,7 @@ from pipeline.http.delivery.job_response import json_response
 from pipeline.http.dialects.openai.errors import ApiError
 from pipeline.http.dialects.openai.models import Models
 from pipeline.http.service import Service
+from pipeline.index.contract import Unavailable
 from pipeline.jobs.refusals import quoted, unavailable
 
 _Kept = TypeVar("_Kept", StoredFile, FileRun)
@@ -21,13 +22,18 @@ _AFTER_ALL = "~"
 
 
 async def find(models: Models, caller: Caller, kind: type[_Kept], id: str) -> tuple[Service, _Kept]:
-    """To a team, another's is one that does not exist."""
-    for service in models.open_to(caller) if re.fullmatch(_ID, id) else ():
+    """To a team, another's is one that does not exist. An index that is away hides nothing in the others."""
+    if re.fullmatch(_ID, id):
         between = f"{id[:-1]}{chr(ord(id[-1]) - 1)}{_AFTER_ALL}", f"{id}{_AFTER_ALL}"
-        if found := await _read(service, caller, kind, between, 1, rising=True):
-            return service, found[0]
-    if re.fullmatch(_ID, id) and not models.are_all_open(caller):
-        raise unavailable("A model is not being served just now, and this may be one of its own; try again later.")
+        have_all_answered = models.are_all_open(caller)
+        for service in models.open_to(caller):
+            try:
+                if found := await _read(service, caller, kind, between, 1, rising=True):
+                    return service, found[0]
+            except Unavailable:
+                have_all_answered = False
+        if not have_all_answered:
+            raise unavailable("A model is not being served just now, and this may be one of its own; try again later.")
     raise ApiError(404, f"There is no {'file' if kind is StoredFile else 'batch'} {quoted(id)}.", code="not_found")
 
 
