@@ -64,6 +64,9 @@ class Pipelines:
             raise Problem(503, detail, {"Retry-After": "10" if is_failed else "1"})
         return found
 
+    def callable_by(self, caller: Caller) -> dict[str, ServedPipeline]:
+        return {name: served for name, served in self.spec.pipelines.items() if caller.may_call(name)}
+
     def refresh(self) -> None:
         if newer := self._link.newer_spec(HttpSpec):
             self._apply(newer)

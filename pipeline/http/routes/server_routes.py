@@ -59,7 +59,7 @@ def routes(pipelines: Pipelines) -> list[Route]:
 
 async def _list(pipelines: Pipelines, request: Request) -> Response:
     caller = caller_of(request)
-    served = _callable_by(caller, pipelines)
+    served = pipelines.callable_by(caller)
     snapshots = await _ask_each(pipelines, caller, lambda service: service.slow_reads.do(lambda jobs: jobs.snapshot()))
     replies = [
         _described(pipelines.open[name].service, snapshots[name])
@@ -73,7 +73,7 @@ async def _list(pipelines: Pipelines, request: Request) -> Response:
 async def _metrics(pipelines: Pipelines, request: Request) -> Response:
     caller = caller_of(request)
     found = await _ask_each(pipelines, caller, lambda service: metrics.read_families(service, caller))
-    up = metric_families.up({name: name in found for name in _callable_by(caller, pipelines)})
+    up = metric_families.up({name: name in found for name in pipelines.callable_by(caller)})
     return await metrics.response_with([up, *(family for own in found.values() for family in own)], request)
 
 
@@ -91,10 +91,6 @@ async def _ready(pipelines: Pipelines, request: Request) -> Response:
 
 async def _is_ready(service: Service) -> bool:
     return await status.why_not_ready(service) is None
-
-
-def _callable_by(caller: Caller, pipelines: Pipelines) -> dict[str, ServedPipeline]:
-    return {name: served for name, served in pipelines.spec.pipelines.items() if caller.may_call(name)}
 
 
 async def _ask_each(pipelines: Pipelines, caller: Caller, ask: Callable[[Service], Awaitable[_T]]) -> dict[str, _T]:

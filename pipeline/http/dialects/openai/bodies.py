@@ -1,18 +1,20 @@
 """Reads a request's body, before it is known which pipeline the request is for."""
 
 import contextlib
+import shutil
 from collections.abc import Collection
 from pathlib import Path
 
 import msgspec
 from msgspec import Raw
-from msgspec.structs import astuple
+from msgspec.structs import astuple, replace
 from starlette.requests import Request
 
 from pipeline.core.config import Limits
 from pipeline.http.dialects.openai.errors import ApiError
 from pipeline.http.dialects.openai.fields import Fields
 from pipeline.http.request.body_reader import LARGE_BYTES, Receiver
+from pipeline.http.service import Service
 from pipeline.http.threads import in_thread_if
 from pipeline.jobs.body.buffering import Collector, Dialect
 from pipeline.jobs.body.content_type import Format, declared_format
@@ -104,6 +106,20 @@ class Form(FormReader):
             self._fields[name[:-2]] = [*earlier, text] if isinstance(earlier, list) else [text]
         elif text:
             self._fields[name] = _number_in(text) if name in ("temperature", "expires_after[seconds]") else text
+
+
+def moved(upload: Upload, source: Service, target: Service) -> Upload:
+    """A file can come before the `model` that says whose spool it belongs in. It may take long."""
+    if source is target:
+        return upload
+    key, path = target.files.create()
+    try:
+        target.files.require_room((draft := source.files.path(upload.file.key)).stat().st_size, for_new_job=True)
+        shutil.move(draft, path)
+    except BaseException:
+        target.files.discard([key])
+        raise
+    return replace(upload, file=replace(upload.file, key=key))
 
 
 def _number_in(text: str) -> object:

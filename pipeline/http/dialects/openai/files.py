@@ -16,10 +16,10 @@ from pipeline.http.auth import caller_of
 from pipeline.http.delivery.job_response import json_response
 from pipeline.http.delivery.large_reply import Streamed
 from pipeline.http.dialects.openai import batch_file, lookup
-from pipeline.http.dialects.openai.bodies import Form
+from pipeline.http.dialects.openai.bodies import Form, moved
 from pipeline.http.dialects.openai.errors import ApiError
 from pipeline.http.dialects.openai.fields import REQUIRED
-from pipeline.http.dialects.openai.models import Models, moved
+from pipeline.http.dialects.openai.models import Models
 from pipeline.http.request import parameters
 from pipeline.http.service import Service
 from pipeline.jobs.body.form_reader import MOST_TEXT

@@ -18,7 +18,7 @@ from pipeline.http.delivery.job_response import json_response
 from pipeline.http.delivery.job_watcher import Waiter
 from pipeline.http.dialects.openai import bodies, chat, errors, tasks
 from pipeline.http.dialects.openai.fields import Fields
-from pipeline.http.dialects.openai.models import Models, moved, name_of_model
+from pipeline.http.dialects.openai.models import Models, name_of_model
 from pipeline.http.dialects.openai.reply_options import ReplyOptions
 from pipeline.http.errors import as_problem
 from pipeline.http.pipelines import OpenPipeline
@@ -60,7 +60,7 @@ async def transcribe(models: Models, request: Request) -> Response:
         )
         pipeline = models.find(caller, model := fields.take("model", str, "a text"), "transcription")
         service = pipeline.service
-        upload = await asyncio.to_thread(moved, upload, first, service)
+        upload = await asyncio.to_thread(bodies.moved, upload, first, service)
         unless_accepted.callback(service.files.discard, [upload.file.key])
         submission, options = tasks.translate("transcription", model or "", fields, service.config.limits, upload)
         waiter = _enqueue(pipeline, request, submission, options)

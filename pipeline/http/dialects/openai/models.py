@@ -1,9 +1,7 @@
 """Which pipeline a request's `model` names, and `/v1/models`."""
 
-import shutil
 import time
 
-from msgspec.structs import replace
 from starlette.requests import Request
 from starlette.responses import Response
 
@@ -16,7 +14,6 @@ from pipeline.http.dialects.openai.errors import ApiError
 from pipeline.http.dialects.openai.paths import PATHS
 from pipeline.http.pipelines import OpenPipeline, Pipelines
 from pipeline.http.service import Service
-from pipeline.jobs.body.uploads import Upload
 from pipeline.jobs.refusals import quoted
 
 
@@ -63,8 +60,7 @@ class Models:
         return json_response(await self._described(name, caller))
 
     def _served(self, caller: Caller) -> dict[str, ServedPipeline]:
-        served = self._pipelines.spec.pipelines
-        return {name: own for name, own in served.items() if own.config.task and caller.may_call(name)}
+        return {name: own for name, own in self._pipelines.callable_by(caller).items() if own.config.task}
 
     async def _described(self, name: str, caller: Caller) -> dict[str, object]:
         name = name or await name_of_model(self._pipelines.find("", caller).service)
@@ -75,17 +71,3 @@ async def name_of_model(service: Service) -> str:
     if name := service.config.listed_as or service.config.name:
         return name
     return (await service.slow_reads.do(lambda jobs: jobs.sample())).name or name_of(service.code)
-
-
-def moved(upload: Upload, source: Service, target: Service) -> Upload:
-    """A file can come before the `model` that says whose spool it belongs in. It may take long."""
-    if source is target:
-        return upload
-    key, path = target.files.create()
-    try:
-        target.files.require_room((draft := source.files.path(upload.file.key)).stat().st_size, for_new_job=True)
-        shutil.move(draft, path)
-    except BaseException:
-        target.files.discard([key])
-        raise
-    return replace(upload, file=replace(upload.file, key=key))
