@@ -67,15 +67,12 @@ class Pipelines:
     def callable_by(self, caller: Caller) -> dict[str, ServedPipeline]:
         return {name: served for name, served in self.spec.pipelines.items() if caller.may_call(name)}
 
-    def refresh(self) -> None:
+    def tick(self) -> None:
+        """Call it ten times a second."""
         if newer := self._link.newer_spec(HttpSpec):
             self._apply(newer)
         elif self._try_again_at is not None and time.monotonic() > self._try_again_at:
             self._apply(self.spec)
-
-    def tick(self) -> None:
-        """Call it ten times a second."""
-        self.refresh()
         for name, pipeline in self.open.items():
             if not (service := pipeline.service).is_resting:
                 service.watcher.tick()
