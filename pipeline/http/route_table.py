@@ -10,9 +10,16 @@ from starlette.routing import Route
 from pipeline.http.auth import caller_of
 from pipeline.http.dashboard import routes as dashboard
 from pipeline.http.dialects.fastdeploy import routes as fastdeploy
-from pipeline.http.routes import events, jobs, metrics, notices, openapi, outputs, status
+from pipeline.http.routes import events, jobs, notices, openapi, outputs, status
 from pipeline.http.service import Service
 from pipeline.jobs.refusals import Problem, no_such_job
+
+
+async def _metrics(service: Service, request: Request) -> Response:
+    from pipeline.http.routes.metrics import metrics  # Prometheus's library takes 2 MB, and many are never scraped.
+
+    return await metrics(service, request)
+
 
 _ROUTES = (
     ("GET", "/jobs", jobs.list_jobs),
@@ -27,7 +34,7 @@ _ROUTES = (
     ("GET", "/health/live", status.live),
     ("GET", "/health/ready", status.ready),
     ("GET", "/notices", notices.notices),
-    ("GET", "/metrics", metrics.metrics),
+    ("GET", "/metrics", _metrics),
     ("GET", "/openapi.json", openapi.openapi),
 )
 """A new route goes here, and in routes/openapi.py. The two that submit a job bypass the router, for speed."""

@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Mapping
-from importlib.metadata import version
 from typing import Any, TypeAlias, get_args
 
 import msgspec
@@ -53,6 +52,8 @@ async def openapi(service: Service, request: Request) -> Response:
 
 
 def document(config: Config) -> _Json:
+    from importlib.metadata import version  # Nothing else in this process needs it.
+
     kinds = (JobRequest, JobReply, JobPage, StagesReply, NoticesReply, Health, ProblemDocument)
     _, schemas = msgspec.json.schema_components(kinds, ref_template=_REFERENCE)
     request, most = schemas["JobRequest"], min(config.limits.inputs, config.limits.queued)
