@@ -19,6 +19,7 @@ from benchmarks import (
     openai_routes,
     polling,
     records,
+    release,
     remote,
     validation,
     whole_file,
@@ -28,6 +29,7 @@ from benchmarks.servers import ServerError
 
 SECTIONS = {
     "footprint": footprint.main,
+    "release": release.main,
     "compare": compare.main,
     "gap": gap.main,
     "arrivals": arrivals.main,

@@ -17,7 +17,7 @@ from pathlib import Path
 import httpx
 import yaml
 
-from benchmarks import footprint, options, servers, trials
+from benchmarks import footprint, options, report, servers, trials
 from benchmarks.features import Row, serving
 from benchmarks.servers import HOST, OURS, Server
 from benchmarks.workloads import ACCELERATOR, NO_OP, scratch_copy
@@ -100,7 +100,7 @@ def teams(repeats: int) -> list[Row]:
             statistics.median(batches),
         ],
         ["The same, the worst of 100", "batches", batches[-1], "2 or less"],
-        ["Two busy teams with shares of 2 and 1", "ratio", statistics.median(a / b for a, b in together), "1.8 to 2.2"],
+        ["Two busy teams with shares of 2 and 1", "ratio", report.spread([a / b for a, b in together]), "1.8 to 2.2"],
         [
             "Their total, against one team's",
             "%",
@@ -134,7 +134,7 @@ def unloaded(repeats: int) -> list[Row]:
                 [
                     f"`{workload.name}` beside them, against itself alone",
                     "%",
-                    *trials.in_turns([alone, beside], workload, repeats),
+                    *trials.shares_of_first([alone, beside], workload, repeats),
                     "95 or more",
                 ]
             )
@@ -170,8 +170,8 @@ def scaling(repeats: int) -> list[Row]:
             [stage] = http.post("/predict", json={"inputs": [1]}).json()["stages"]
             added.append(time.monotonic() - began - stage["load_seconds"] - stage["ran"])
     return [
-        ["`max_workers: 8`: from a burst to 80% of eight fixed workers, the worst", "s", max(reached), "under 10"],
-        ["What waking an unloaded stage adds to its own load time, median", "s", statistics.median(added), "under 0.5"],
+        ["`max_workers: 8`: from a burst to 80% of eight fixed workers", "s", report.spread(reached), "under 10"],
+        ["What waking an unloaded stage adds to its own load time", "s", report.spread(added), "under 0.5"],
     ]
 
 
@@ -204,7 +204,7 @@ def traces(repeats: int) -> list[Row]:
                     [
                         f"`{workload.name}` with 1% of jobs traced, against none",
                         "%",
-                        *trials.in_turns(both, workload, repeats),
+                        *trials.shares_of_first(both, workload, repeats),
                         "97 or more",
                     ]
                 )

@@ -98,7 +98,8 @@ def pipelines(fresh: IndexMaker, flags: argparse.Namespace) -> Section:
                 ]
                 sqlite, postgres = map(trials.median, zip(*runs, strict=True))
                 share = postgres.jobs_per_second / sqlite.jobs_per_second
-                figures = sqlite.jobs_per_second, postgres.jobs_per_second, share, sqlite.p50_ms, postgres.p50_ms
+                rates = [report.spread([trial.jobs_per_second for trial in own]) for own in zip(*runs, strict=True)]
+                figures = *rates, share, sqlite.p50_ms, postgres.p50_ms
                 rows.append([workload.name, callers, *figures])
                 progress(f"{workload.name}, {callers} callers: PostgreSQL gives {share:.2f} of SQLite's rate")
     header = [

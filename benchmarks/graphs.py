@@ -5,6 +5,7 @@ import json
 import statistics
 import sys
 from collections.abc import Iterator, Sequence
+from operator import truediv
 
 import psutil
 
@@ -55,14 +56,15 @@ def diamond(callers: Sequence[int], repeats: int) -> list[Row]:
         for count in callers:
             for server in (chain, forked):
                 trials.warm_up(server, NO_OP, count)
-            pairs = [
-                [trials.measure(server, NO_OP, count, GRAPH.seconds).jobs_per_second for server in (chain, forked)]
-                for _ in range(repeats)
-            ]
-            share = statistics.median(second / first for first, second in pairs)
-            rates = " and ".join(f"{statistics.median(own):,.0f}" for own in zip(*pairs, strict=True))
+            first, second = trials.in_turns(
+                (chain, forked),
+                lambda own, n=count: trials.measure(own, NO_OP, n, GRAPH.seconds).jobs_per_second,
+                repeats,
+            )
+            shares = list(map(truediv, second, first))
+            rates = f"{statistics.median(first):,.0f} and {statistics.median(second):,.0f}"
             label = f"Diamond ÷ chain, {count} callers ({rates} jobs a second)"
-            rows.append([label, share, "0.8 at least", _verdict(share >= 0.8)])
+            rows.append([label, report.spread(shares), "0.8 at least", _verdict(statistics.median(shares) >= 0.8)])
     return rows
 
 

@@ -16,7 +16,7 @@ from pathlib import Path
 import httpx
 from huggingface_hub import hf_hub_download
 
-from benchmarks import options, servers, trials
+from benchmarks import options, report, servers, trials
 from benchmarks.contenders import PEER_GRACE
 from benchmarks.features import Row
 from benchmarks.peers.install import peers_python
@@ -80,14 +80,15 @@ def embeddings(repeats: int) -> list[Row]:
     with _on_text(_ours) as ours:
         plain = dataclasses.replace(ours, dialect=servers.OURS)
         ratios = [_rate(ours) / _rate(plain) for _ in range(2 * repeats)]
-        progress(f"/v1/embeddings ÷ /predict: {[round(own, 2) for own in ratios]}")
-        rows: list[Row] = [["`/v1/embeddings` against `/predict`", "%", 100 * statistics.median(ratios), "95 or more"]]
+        rows: list[Row] = [
+            ["`/v1/embeddings` against `/predict`", "%", report.spread([100 * own for own in ratios]), "95 or more"]
+        ]
         for name, start in (("infinity-emb", _infinity), ("LitServe", _litserve)):
             rates = {size: alone(start, size) for size in SIZES}
             best = max(rates, key=rates.__getitem__)
             rounds = [(_rate(ours), alone(start, best)) for _ in range(repeats)]
             progress(f"{name}: by batch size {rates}; ours and theirs {rounds}")
-            ratio = statistics.median(a / b for a, b in rounds)
+            ratio = report.spread([a / b for a, b in rounds])
             rows.append([f"Against {name}, at its best batch size of {best}", "ratio", ratio, "1.3 or more"])
     return rows
 
@@ -133,11 +134,12 @@ def chat(repeats: int) -> list[Row]:
             with _litserve(folder, CHAT_CALLERS, "chat") as server:
                 rounds.append((*ours, *_guidellm(server)))
             progress(f"tokens a second and first token, ours and LitServe's: {rounds[-1]}")
-    rate, first, their_rate, their_first = map(statistics.median, zip(*rounds, strict=True))
+    rate, first, their_rate, their_first = map(report.spread, zip(*rounds, strict=True))
     return [
         [f"Streamed chat at {CHAT_CALLERS} callers", "tokens/s", rate],
-        ["The same against LitServe", "ratio", rate / their_rate, "2 or more"],
-        ["The time to the first token, median", "ms", first, f"under LitServe's {their_first:.0f}"],
+        ["The same for LitServe", "tokens/s", their_rate],
+        ["Ours against LitServe", "ratio", report.spread([own[0] / own[2] for own in rounds]), "2 or more"],
+        ["The time to the first token, median", "ms", first, f"under LitServe's {their_first}"],
     ]
 
 

@@ -30,7 +30,7 @@ def serving(repeats: int) -> list[Row]:
         (folders[1] / "config.yaml").write_text("job_log: 0")
         plain, logging = (stack.enter_context(servers.ours(folder)) for folder in folders)
         dialect = dataclasses.replace(OURS, wrap=lambda value: {"inputs": [value], "metadata": METADATA})
-        shares = trials.in_turns([plain, dataclasses.replace(plain, dialect=dialect), logging], NO_OP, repeats)
+        shares = trials.shares_of_first([plain, dataclasses.replace(plain, dialect=dialect), logging], NO_OP, repeats)
     return [
         ["No work, with `metadata`, against without", "%", shares[0], "98 or more"],
         ["No work, with every job logged, against none", "%", shares[1], "90 or more"],

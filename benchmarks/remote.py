@@ -56,7 +56,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
             local = trials.median(runs["local"]).jobs_per_second
             for name, trial in zip(runs, map(trials.median, runs.values()), strict=True):
                 share = f"{trial.jobs_per_second / local:.0%}"
-                rows.append([name, callers, trial.jobs_per_second, share, trial.p50_ms, trial.cpu_us_per_job])
+                rates = report.spread([own.jobs_per_second for own in runs[name]])
+                rows.append([name, callers, rates, share, trial.p50_ms, trial.cpu_us_per_job])
     header = ["Middle stage", "Callers", "Jobs/s", "Of local", "p50 ms", "CPU µs a job"]
     note = f"The goal is {GOAL:.0%} with 20 ms of round trip and 512 callers. The CPU includes that of the delay."
     report.save(flags.name, f"{table(header, rows, labels=1)}\n\n{note}", rows)

@@ -3,6 +3,7 @@
 import datetime
 import os
 import platform
+import statistics
 import subprocess
 import sys
 import time
@@ -33,6 +34,11 @@ def progress(text: str) -> None:
 def number(value: float) -> str:
     """About three significant digits, and never an exponent."""
     return f"{value:,.{0 if value >= 100 else 1 if value >= 10 else 2}f}"
+
+
+def spread(values: Sequence[float]) -> str:
+    """The median, and the range."""
+    return f"{number(statistics.median(values))} ({number(min(values))} to {number(max(values))})"
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]], labels: int = 1) -> str:

@@ -4,19 +4,22 @@ import asyncio
 import dataclasses
 import itertools
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from benchmarks import wrk
 from benchmarks.client import Client, drive, verify
-from benchmarks.report import progress
+from benchmarks.report import spread
 from benchmarks.servers import Server
 from benchmarks.workloads import Workload, cases
 
 WARM_UP_SECONDS = 2
 PATIENCE = 60
 SIDE_CALLERS = 4
+
+_Side = TypeVar("_Side")
+_Figure = TypeVar("_Figure")
 
 
 @dataclass(frozen=True)
@@ -76,13 +79,21 @@ def measure(server: Server, workload: Workload, callers: int, seconds: int) -> T
     )
 
 
-def in_turns(contenders: Sequence[Server], workload: Workload, repeats: int) -> list[float]:
-    """The median ratio of each server's jobs a second to the first's, at 64 callers."""
+def in_turns(sides: Sequence[_Side], run: Callable[[_Side], _Figure], turns: int) -> list[list[_Figure]]:
+    """Each side's figures. The order alternates, so that a drift in the machine's speed favours nobody."""
+    measured = [(side, list[_Figure]()) for side in sides]
+    for turn in range(turns):
+        for side, figures in reversed(measured) if turn % 2 else measured:
+            figures.append(run(side))
+    return [figures for _, figures in measured]
+
+
+def shares_of_first(contenders: Sequence[Server], workload: Workload, repeats: int) -> list[str]:
+    """Each other server's jobs a second at 64 callers, in percent of the first's in the same turn."""
     for server in contenders:
         warm_up(server, workload, 64)
-    rounds = [[measure(server, workload, 64, 2).jobs_per_second for server in contenders] for _ in range(3 * repeats)]
-    progress(f"{workload.name}: {[list(map(round, own)) for own in rounds]}")
-    return [100 * statistics.median(own[at] / own[0] for own in rounds) for at in range(1, len(contenders))]
+    first, *others = in_turns(contenders, lambda own: measure(own, workload, 64, 1).jobs_per_second, 3 * repeats)
+    return [spread([100 * rate / base for rate, base in zip(own, first, strict=True)]) for own in others]
 
 
 def median(trials: Sequence[Trial]) -> Trial:

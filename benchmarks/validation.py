@@ -45,9 +45,9 @@ def compare(kind: str, counts: Sequence[int], repeats: int) -> list[Row]:
                     _with_jobs_of(server, count, arrives_as)  # It waits behind the jobs that wrk abandoned.
                 turns.reverse()
             off, on = rates["dict"][1:], rates["Review"][1:]
-            cost = 100 * (1 - statistics.median(after / before for before, after in zip(off, on, strict=True)))
-            verdict = "met" if cost < TARGET_PERCENT else "missed"
-            rows.append([kind, count, statistics.median(off), statistics.median(on), f"{cost:.1f}%", verdict])
+            shares = [100 * after / before for before, after in zip(off, on, strict=True)]
+            verdict = "met" if 100 - statistics.median(shares) < TARGET_PERCENT else "missed"
+            rows.append([kind, count, statistics.median(off), statistics.median(on), report.spread(shares), verdict])
     return rows
 
 
@@ -60,7 +60,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options.prepare_process()
 
     rows = [row for kind in flags.records for row in compare(kind, flags.inputs, flags.repeats)]
-    header = ["Record", "Inputs a job", "Inputs/s without", "With validate", "Cost", f"Under {TARGET_PERCENT}%"]
+    header = [
+        "Record",
+        "Inputs a job",
+        "Inputs/s without",
+        "With validate",
+        "Share in %",
+        f"Costs under {TARGET_PERCENT}%",
+    ]
     report.save(flags.name, report.table(header, rows), rows)
     return 0
 

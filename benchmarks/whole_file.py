@@ -109,7 +109,7 @@ def share(seconds: int, repeats: int) -> list[Row]:
     rows: list[Row] = [[f"Text: the server, with {CALLERS} callers", "rows/s", served]]
     for name, found in rates.items():
         rate = statistics.median(found)
-        rows.append([f"Text: the command, {name}", "rows/s", rate])
+        rows.append([f"Text: the command, {name}", "rows/s", report.spread(found)])
         rows.append([f"Text: that over the server's rate (target {TARGET:.0%})", "%", 100 * rate / served])
     return rows
 
