@@ -5,6 +5,7 @@ Python 3 must be able to run `versions`, so that an old one can be named as such
 """
 
 import contextlib
+import gc
 import importlib
 import importlib.util
 import os
@@ -45,6 +46,7 @@ def _run(role: str) -> None:
     _leave_terminal()
     for stream in (sys.stdout, sys.stderr):  # The supervisor reads them, whatever the locale.
         stream.reconfigure(encoding="utf-8", errors="backslashreplace")  # type: ignore[union-attr]
+    gc.disable()  # What imports make lives for good, and looking through it for cycles is a tenth of a start.
     _import_package()
     if role == "worker_process":
         from pipeline.processes.worker_process import main
@@ -59,6 +61,8 @@ def _run(role: str) -> None:
     else:
         assert role == "local_supervisor"
         from pipeline.processes.local_supervisor import main
+    gc.freeze()
+    gc.enable()
     main()
 
 
