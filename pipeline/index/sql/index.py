@@ -11,11 +11,13 @@ from pipeline.index.sql.jobs.queries import SqlQueries
 from pipeline.index.sql.jobs.webhook_outbox import SqlWebhooks
 from pipeline.index.sql.maintenance import SqlMaintenance
 from pipeline.index.sql.workers.queue import SqlQueue
+from pipeline.index.sql.workers.runners import RunnerNames
 
 
 class SqlIndex(SqlQueue, SqlJobControl, SqlQueries, SqlWebhooks, SqlFileRuns, SqlMaintenance, ABC):
     def __init__(self, db: Database) -> None:
         self.files = db.files
+        self._named = RunnerNames(db).named
         for part in (SqlQueue, SqlJobControl, SqlQueries, SqlWebhooks, SqlFileRuns, SqlMaintenance):
             part.__init__(self, db)
         self._spool_folder = Path(db.config.state, "spool")

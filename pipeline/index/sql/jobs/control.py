@@ -1,7 +1,7 @@
 """The operations that change jobs on a caller's word."""
 
 import tempfile
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import TypeAlias
 
 from pipeline.core.job_records import LoggedJobs
@@ -20,7 +20,6 @@ from pipeline.index.sql.jobs.ids import number_and_token
 from pipeline.index.sql.jobs.quotas import Quotas
 from pipeline.index.sql.task_kinds import Kind
 from pipeline.index.sql.transaction import Transaction
-from pipeline.index.sql.workers.runners import RunnerNames
 
 _CHECK_EVERY = 0.25
 _FIND = "SELECT id, total, phase, stage_list, queue_timeout, team FROM jobs WHERE id = ? AND token = ? /* FOR UPDATE */"
@@ -40,9 +39,10 @@ _Found: TypeAlias = tuple[int, int, int, int, float, int]
 
 
 class SqlJobControl:
+    _named: Callable[[bytes], bytes]
+
     def __init__(self, db: Database) -> None:
         self._db = db
-        self._named = RunnerNames(db).named
         self._check_at = float("-inf")
 
     def check_storage(self) -> None:

@@ -1,9 +1,8 @@
 """The operations that only read. None of them waits for a writer."""
 
 import sys
-from bisect import bisect_left
-from collections import Counter, defaultdict
-from collections.abc import Collection, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import msgspec
@@ -13,7 +12,6 @@ from pipeline.core.file_references import File
 from pipeline.core.job_records import FailedInput, JobDetails
 from pipeline.core.jobs import (
     ENDINGS,
-    EXACT_POSITIONS,
     DatedNotice,
     Events,
     Job,
@@ -23,40 +21,25 @@ from pipeline.core.jobs import (
     Sample,
     Status,
 )
-from pipeline.core.records import FIRST_PART, Worker
+from pipeline.core.records import Worker
 from pipeline.core.schemas import StageSchemas
-from pipeline.core.states import Failure, Flag, State
-from pipeline.core.teams import priorities_of, team_of
+from pipeline.core.states import Failure, State
+from pipeline.core.teams import team_of
 from pipeline.index.spool import SpooledValue
 from pipeline.index.sql.database import Database, Reading
 from pipeline.index.sql.job_progress import BRIEF, KEPT, OWING
 from pipeline.index.sql.jobs import stream_events
 from pipeline.index.sql.jobs.ids import number_and_token, number_of, public_id
-from pipeline.index.sql.summary import Summary
+from pipeline.index.sql.jobs.queue_positions import FROM_RECORDS, QUEUED_PRIORITY, queue_positions
 from pipeline.index.sql.workers import registration
 from pipeline.index.sql.workers.queue import read_example
-from pipeline.index.sql.workers.runners import RunnerNames
 
-_BEGUN_BRANCHES = f"""
-CASE WHEN r.state = {State.SPLIT:d} AND r.stage = 0 THEN (
-    SELECT count(*) FROM splits s, records b WHERE s.id = r.id AND b.id > s.first AND b.id < s.first + s.parts
-        AND (b.state <> 0 OR b.flags & {Flag.RETRIED:d} <> 0)
-) ELSE 0 END
-"""
-# NULL for a job that has begun, unless its records are only claimed. A batch always takes the oldest record, so a
-# large job shows that near its start.
-_PRIORITY = f"""
-CASE WHEN j.phase = 0 AND j.open = j.total THEN (
-    SELECT CASE max(stage + (flags & {Flag.RETRIED:d}) + {_BEGUN_BRANCHES}) WHEN 0 THEN max(priority) END FROM records r
-    WHERE id >= j.id AND id < j.id + CASE WHEN j.total < {EXACT_POSITIONS} THEN j.total ELSE {EXACT_POSITIONS} END
-) END
-"""
 _JOB = """
 j.id, j.token, j.stage_list, j.total, j.phase = 0, j.open, j.state, j.created_at, j.finished_at,
 CASE WHEN j.has_options <> 0 THEN (SELECT names FROM options WHERE job = j.id) END, j.metadata
 """
 _BY_NUMBER = "carray(?) c CROSS JOIN jobs j ON j.id = c.value"
-_JOBS = f"SELECT {_JOB}, {_PRIORITY} FROM {_BY_NUMBER}"
+_JOBS = f"SELECT {_JOB}, {QUEUED_PRIORITY} FROM {_BY_NUMBER}"
 _JOBS_WITHOUT_PRIORITY = f"SELECT {_JOB}, NULL FROM {_BY_NUMBER}"
 _RESULT = "r.job, r.stage, r.size, r.timings, r.failure, r.file, CASE r.state WHEN 1 THEN r.value END"
 _RESULTS = f"""
@@ -64,11 +47,7 @@ SELECT {_RESULT} FROM {_BY_NUMBER} AND j.phase <> 0 AND j.total <= CAST(? AS big
 CROSS JOIN records r ON r.id >= j.id AND r.id < j.id + j.total
 """
 _RANGE = f"SELECT {_RESULT} FROM records r WHERE id >= ? AND id < ? ORDER BY id"
-_OF_PRIORITY = "FROM records INDEXED BY records_queue WHERE state = 0 AND stage = ?1 AND priority = ?2"
 _ABOVE_ALL = 1 << 62
-_FRONT = f"SELECT queue_order {_OF_PRIORITY} AND queue_order < ?3 ORDER BY queue_order LIMIT ?4"
-_LAST = f"SELECT max(queue_order) {_OF_PRIORITY}"
-_RECORDS = "FROM carray(?) c CROSS JOIN records r ON r.id = c.value"
 _DETAILS = """
 SELECT id, total, stage_list, metadata, params, function, webhook, webhook_outcome
 FROM jobs LEFT JOIN options ON job = id WHERE id = ? AND token = ?
@@ -88,9 +67,10 @@ WHERE phase IN ({BRIEF}, {KEPT}, {OWING}) AND due > ? AND id % {_PRIME} * 623 % 
 
 
 class SqlQueries:
+    _named: Callable[[bytes], bytes]
+
     def __init__(self, db: Database) -> None:
         self._db = db
-        self._named = RunnerNames(db).named
         self._stage_lists: dict[int, tuple[str, ...]] = {}
 
     def read(self, ids: Collection[str], most: int = sys.maxsize) -> list[Job]:
@@ -99,7 +79,7 @@ class SqlQueries:
         with Reading(self._db) as db:
             numbers = db.bound(set(map(number_of, wanted)))
             rows, results = db.rows(_JOBS, (numbers,)), db.rows(_RESULTS, (numbers, most)) if most else ()
-            jobs = self._jobs(rows, _positions(db, rows), self._results(results))
+            jobs = self._jobs(rows, queue_positions(db, rows), self._results(results))
         return [job for job in jobs if job.id in wanted]
 
     def read_ended(self, ids: Collection[str], most: int) -> dict[str, Job | None]:
@@ -180,7 +160,7 @@ class SqlQueries:
             step = max(limit + 1, _FEWEST_OPEN if status == "queued" else 0)
             while numbers := _numbers(db, status, team, below, step):
                 rows = db.rows(_JOBS, (db.bound(numbers),))
-                listed = self._jobs(rows, _positions(db, rows), {})
+                listed = self._jobs(rows, queue_positions(db, rows), {})
                 jobs += [job for job, row in zip(listed, rows, strict=True) if row[1] and status in (None, job.status)]
                 if len(jobs) > limit:
                     return Page(jobs[:limit], number_of(jobs[limit].id))
@@ -274,42 +254,6 @@ class SqlQueries:
         return self._stage_lists.setdefault(stage_list, tuple(msgspec.json.decode(stages)))
 
 
-def _positions(db: Database, rows: Sequence[Any]) -> dict[int, int]:
-    """For the queued among the rows of _JOBS, how many inputs go before each. The cost does not grow with the queue."""
-    claimed = db.claims.held(0) if db.is_concurrent else None  # It shares the round trip of the rows.
-    if not (unbegun := [(row[0], row[3], row[-1]) for row in rows if row[-1] is not None]):
-        return {}
-    held = sorted(db.claims.held(0) if claimed is None else claimed)
-    if held and held[0] >= FIRST_PART:  # They are branches, and stand for their inputs.
-        held = sorted(parent for (parent,) in db.rows(f"SELECT parent {_RECORDS}", (db.bound(held),)))
-    most, newest = EXACT_POSITIONS + len(held), max(unbegun)[0]
-    asked = {
-        priority: (db.rows(_FRONT, (0, priority, newest, most)), db.rows(_LAST, (0, priority)))
-        for priority in {priority for _, _, priority in unbegun}
-    }
-    held_rows = db.rows(f"SELECT -priority, r.id {_RECORDS}", (db.bound(held),)) if held else ()
-    counts, held_in_order, positions = db.summary().by_priority, sorted(held_rows), {}
-    for number, total, priority in unbegun:
-        if bisect_left(held, number) < bisect_left(held, number + total):
-            continue
-        (front, [(last,)]), (_, highest) = asked[priority], priorities_of(team_of(priority))
-        if (ahead := bisect_left(front, (number,))) == most:
-            ahead = max(ahead, round((counts[priority] - 1) * (number - front[0][0]) / (last - front[0][0])))
-        ahead += sum(count for other, count in counts.items() if priority < other <= highest)
-        ahead -= bisect_left(held_in_order, (-priority, number)) - bisect_left(held_in_order, (-highest,))
-        positions[number] = ahead + _of_other_teams(db.summary(), team_of(priority), ahead)
-    return positions
-
-
-def _of_other_teams(summary: Summary, team: int, ahead: int) -> int:
-    """About how many of their inputs have their turns while those of this team do."""
-    waiting, shares = Counter[int](), summary.team_shares
-    for priority, count in summary.by_priority.items() if summary.by_team else ():
-        waiting[team_of(priority)] += count
-    turns = ahead / shares.get(team, 1.0)
-    return sum(min(count, round(turns * shares.get(other, 1.0))) for other, count in waiting.items() if other != team)
-
-
 def _numbers(db: Database, status: Status | None, team: int | None, below: int, limit: int) -> list[int]:
     """The next row numbers, highest first, of jobs that may have that status."""
     claimed: Sequence[Any] = ()
@@ -319,9 +263,9 @@ def _numbers(db: Database, status: Status | None, team: int | None, below: int, 
     elif status == "queued":
         source = "INDEXED BY jobs_due WHERE phase = 0"
     elif status == "running":
-        source = f"INDEXED BY jobs_due WHERE phase = 0 AND {_PRIORITY} IS NULL"
+        source = f"INDEXED BY jobs_due WHERE phase = 0 AND {QUEUED_PRIORITY} IS NULL"
         if held := db.claims.held(0):
-            holders = db.rows(f"SELECT DISTINCT job, priority {_RECORDS} WHERE job < ?", (db.bound(held), below))
+            holders = db.rows(f"SELECT DISTINCT job, priority {FROM_RECORDS} WHERE job < ?", (db.bound(held), below))
             claimed = [(job,) for job, priority in holders if team in (None, team_of(priority))]
     else:
         state = State[status.upper()]
