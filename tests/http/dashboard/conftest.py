@@ -14,28 +14,44 @@ FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "
 
 @pytest.fixture(scope="module")
 def launch():
-    """Starts Chromium once for a file. Playwright holds the thread's event loop, so it must not outlast that."""
+    """Starts Chromium once for a file, and gives the window that its tests share, as each new one costs a second.
+
+    Playwright holds the thread's event loop, so it must not outlast the file.
+    """
     expect.set_options(timeout=1000 * PATIENCE)
     with contextlib.ExitStack() as stack:
 
         @functools.cache
         def launch(path):
             chromium = stack.enter_context(sync_playwright()).chromium
-            return stack.enter_context(chromium.launch(executable_path=path, args=FLAGS))
+            window = stack.enter_context(chromium.launch(executable_path=path, args=FLAGS)).new_context()
+            window.new_page()  # It keeps the window open between tests.
+            return window
 
         yield launch
 
 
 @pytest.fixture
 def visit(launch, program):
-    """Opens an address. The test fails if a script raises, or the page's own policy has to block something."""
-    faults = []
+    """Opens an address in a new tab. The tabs of one test share their storage, which starts empty.
+
+    The test fails if a script raises, or the page's own policy has to block something.
+    """
+    faults, origins = [], set()
     with contextlib.ExitStack() as stack:
 
-        def visit(url, beside=None, **options):
-            """With `beside`, it opens another tab in that page's window."""
-            browser = launch(program("chromium"))
-            page = (beside.context if beside else stack.enter_context(browser.new_context(**options))).new_page()
+        def visit(url, viewport=None, **options):
+            """With `options`, the tab has a window and storage of its own."""
+            window = launch(program("chromium"))
+            if options:
+                window = stack.enter_context(window.browser.new_context(**options))
+            page = stack.enter_context(window.new_page())
+            if viewport:
+                page.set_viewport_size(viewport)
+            if (origin := "/".join(url.split("/")[:3])) not in origins:
+                origins.add(origin)
+                everything = {"origin": origin, "storageTypes": "all"}
+                window.new_cdp_session(page).send("Storage.clearDataForOrigin", everything)
             page.set_default_timeout(1000 * PATIENCE)
             page.on("pageerror", lambda error: faults.append(error))
             page.on("console", lambda line: "Content Security Policy" in line.text and faults.append(line.text))

@@ -26,7 +26,7 @@ def test_a_key_is_entered_and_forgotten_for_all_tabs(visit, front, remember):
     first = visit(f"{front.url}/")
     enter(first, OLD, remember)
     expect_in_all([first], "#main")
-    second = visit(f"{front.url}/", beside=first)
+    second = visit(f"{front.url}/")
     expect_in_all([second], "#main")
     assert (OLD in second.evaluate("JSON.stringify(localStorage)")) == remember
     second.get_by_role("button", name="Forget key").click()
@@ -38,7 +38,7 @@ def test_a_key_is_entered_and_forgotten_for_all_tabs(visit, front, remember):
 def test_a_tab_that_was_away_does_not_bring_a_forgotten_key_back(visit, front):
     first = visit(f"{front.url}/")
     enter(first, OLD)
-    second = visit(f"{front.url}/", beside=first)
+    second = visit(f"{front.url}/")
     expect_in_all([first, second], "#main")
     first.goto(f"{front.url}/health/live")
     second.get_by_role("button", name="Forget key").click()
@@ -51,11 +51,11 @@ def test_an_old_tab_takes_the_new_key_and_does_not_wipe_it(visit, front, servers
     enter(old, OLD, remember=True)
     expect_in_all([old], "#main")
     front.target = servers[NEW]
-    new = visit(f"{front.url}/", beside=old)
+    new = visit(f"{front.url}/")
     expect(new.locator("#refused")).to_contain_text("does not accept")
     enter(new, NEW, remember=True)
     expect_in_all([new, old], "#main")
-    expect_in_all([visit(f"{front.url}/", beside=old)], "#main")
+    expect_in_all([visit(f"{front.url}/")], "#main")
 
 
 @pytest.mark.parametrize(("keys", "shown"), [((NEW, OLD), "#main"), ((OLD, NEW), "#refused:not(:empty)")])
