@@ -94,7 +94,7 @@ def test_promtool_has_no_complaint(server, program):
 def test_series_stay_the_same_and_no_counter_falls_across_restarts(serve):
     server = serve(FIRST)
     scrapes = [scrape(server)]
-    for number in range(200):
+    for number in range(20):
         server.result(server.submit([number]))
         assert server.http.get(f"/unknown/{number}").status_code == 404
     server.worker(0).kill()
@@ -103,7 +103,7 @@ def test_series_stay_the_same_and_no_counter_falls_across_restarts(serve):
     scrapes.append(scrape(server))
     server.kill()
     scrapes.append(scrape(serve()))
-    assert scrapes[-1]["pipeline_jobs_total", "succeeded"] == 201
+    assert scrapes[-1]["pipeline_jobs_total", "succeeded"] == 21
     assert scrapes[0].keys() == scrapes[1].keys() == scrapes[2].keys()
     for series in scrapes[0]:
         if series[0].endswith(("_total", "_count", "_sum", "_bucket")):

@@ -28,8 +28,7 @@ class Simulated:
         """Inputs arrive at random at that rate, and `callers` each send another when theirs is done."""
         for step in range(round(seconds / STEP)):
             self.time += STEP
-            expected = rate(self.time) * STEP
-            self.waiting += sum(self.chance.random() < expected / 50 for _ in range(50)) if expected else 0
+            self.waiting += self._arrivals(rate(self.time))
             self._work(callers)
             self.longest_queue = max(self.longest_queue, self.waiting)
             if step % 8 == 0:
@@ -43,6 +42,12 @@ class Simulated:
     @property
     def running(self):
         return sum(size for _, size in self.calls)
+
+    def _arrivals(self, rate):
+        count, left = 0, STEP
+        while rate and (left := left - self.chance.expovariate(rate)) > 0:
+            count += 1
+        return count
 
     def _work(self, callers):
         progress = STEP * min(1, self.parallel / max(1, len(self.calls)))

@@ -246,9 +246,9 @@ def test_no_line_runs_on_a_model_that_it_does_not_name_or_holds_up_the_others(cl
 
 def test_the_batch_of_a_team_that_is_removed_stops(serve):
     config = LONE | {"api_keys": ["plain"]}
-    server = serve(EMBEDDINGS, config=config | {"teams": {"red": {"keys": ["red"], "rate_limit": "10/s"}}})
+    server = serve(EMBEDDINGS, config=config | {"teams": {"red": {"keys": ["red"], "rate_limit": "100/s"}}})
     with client_of(server, "red") as red, client_of(server, "plain") as plain:
-        batch = start(red, map(line, range(1000)))
+        batch = start(red, map(line, range(6000)))  # At that rate, they would take a minute.
         write_folder(server.folder, config=config)
         assert run_command("reload", server.folder).returncode == 0
         assert lines_of(plain, ended(plain, batch).error_file_id)[-1]["response"]["status_code"] == 403

@@ -144,34 +144,36 @@ def test_a_caller_who_hangs_up_costs_the_model_nothing(server, client):
     assert not notes(server, "embed", name)
 
 
-def test_keys_teams_and_quotas_apply(serve, tmp_path):
+@pytest.fixture(scope="module")
+def strict(serve_for_module, tmp_path_factory):
     teams = {"red": {"keys": ["red"], "pipelines": ["embed"], "rate_limit": "1/h"}}
-    server = serve(folder=write_models(tmp_path / "top", ["embed", "rank"], api_keys=["plain"], teams=teams))
-    all_ready(server)
-    with client_of(server, "wrong") as client, refused(openai.AuthenticationError, code="invalid_api_key"):
+    top = write_models(tmp_path_factory.mktemp("strict"), ["rank", "embed"], api_keys=["plain"], teams=teams)
+    write_folder(top / "embed", config={"task": "embeddings", "limits": {"body": "1kB", "inputs": 2}})
+    return all_ready(serve_for_module(folder=top))
+
+
+def test_keys_teams_and_quotas_apply(strict):
+    with client_of(strict, "wrong") as client, refused(openai.AuthenticationError, code="invalid_api_key"):
         client.models.list()
-    with client_of(server, "red", max_retries=0) as client:
+    with client_of(strict, "red", max_retries=0) as client:
         assert [model.id for model in client.models.list()] == ["embed"]
         reply = embed(client, "a")
         with refused(openai.RateLimitError, code="rate_limit_exceeded"):
             embed(client, "a")
         with refused(openai.NotFoundError, "model"):
             client.post("/rerank", body={"model": "rank", "query": "a", "documents": ["a"]}, cast_to=object)
-    server.http.headers["Authorization"] = "Bearer red"
-    assert server.http.get(f"/pipelines/embed/jobs/{reply._request_id}").status_code == 200
+    job = strict.http.get(f"/pipelines/embed/jobs/{reply._request_id}", headers={"Authorization": "Bearer red"})
+    assert job.status_code == 200
 
 
-def test_each_pipeline_keeps_its_own_limits(serve, tmp_path):
-    top = write_models(tmp_path / "top", ["rank", "embed"])
-    write_folder(top / "embed", config={"task": "embeddings", "limits": {"body": "1kB", "inputs": 2}})
-    server = serve(folder=top)
-    all_ready(server)
+def test_each_pipeline_keeps_its_own_limits(strict):
+    def post(path, **request):
+        return strict.http.post(path, json=request, headers={"Authorization": "Bearer plain"})
+
     for given, status, key in (("x" * 2000, 413, "limits.body"), (["a"] * 3, 413, "limits.inputs")):
-        reply = server.http.post("/v1/embeddings", json={"model": "embed", "input": given})
+        reply = post("/v1/embeddings", model="embed", input=given)
         assert (reply.status_code, key in reply.json()["error"]["message"]) == (status, True)
-    assert server.http.post(
-        "/v1/rerank", json={"model": "rank", "query": "x" * 2000, "documents": ["a"] * 3}
-    ).is_success
+    assert post("/v1/rerank", model="rank", query="x" * 2000, documents=["a"] * 3).is_success
 
 
 @pytest.mark.parametrize("path", ["/v1/rerank", "/v2/rerank"])

@@ -69,13 +69,13 @@ def test_a_failure_whose_text_is_not_unicode_is_kept_readably(rig):
     assert rig.job(id).results[0].outcome == Failure(Code.PREDICTOR_ERROR, r"no file caf\udce9", r"in caf\udce9")
 
 
-@pytest.mark.parametrize("size", [1, INLINE - 1, INLINE, INLINE + 1, 3_000_000])
-def test_a_value_of_any_size_arrives_whole(rig, size):
-    value = (bytes(range(251)) * (size // 251 + 1))[:size]
-    id = rig.submit(b"a", value, b"b")
-    rig.drain()
-    assert rig.outcomes(id) == [b"a01", value + b"01", b"b01"]
-    assert rig.job(id).results[1].size == size + 2
+def test_a_value_of_any_size_arrives_whole(rig):
+    for size in (1, INLINE - 1, INLINE, INLINE + 1, 3_000_000):
+        value = (bytes(range(251)) * (size // 251 + 1))[:size]
+        id = rig.submit(b"a", value, b"b")
+        rig.drain()
+        assert rig.outcomes(id) == [b"a01", value + b"01", b"b01"], size
+        assert rig.job(id).results[1].size == size + 2
 
 
 def test_a_value_in_pieces_keeps_its_pieces(rig):

@@ -7,7 +7,7 @@ from pipeline.core.states import Cause, Code, Loss, State
 from pipeline.index.contract import LeaseLost
 from tests.index.rig import BROKEN, Take
 
-late_outcomes = pytest.mark.parametrize("late", [b"late", BROKEN, Loss(Cause.TIMEOUT), None], ids=repr)
+LATE_OUTCOMES = [b"late", BROKEN, Loss(Cause.TIMEOUT), None]
 
 
 def test_a_retired_worker_can_do_nothing(rig):
@@ -33,50 +33,50 @@ def test_a_worker_of_the_last_server_can_finish_nothing(rig):
     assert rig.depths() == [(1, 0), (0, 0)]
 
 
-@late_outcomes
-def test_a_finish_after_a_cancel_counts_only_for_the_other_jobs(rig, late):
-    cancelled, other = rig.submit(b"a"), rig.submit(b"b")
-    held = rig.hold()
-    rig.index.cancel(cancelled)
-    rig.finish(*held, late, b"B")
-    rig.drain()
-    assert (rig.outcomes(cancelled), rig.outcomes(other)) == ([Code.CANCELLED], [b"B1"])
+def test_a_finish_after_a_cancel_counts_only_for_the_other_jobs(rig):
+    for late in LATE_OUTCOMES:
+        cancelled, other = rig.submit(b"a"), rig.submit(b"b")
+        held = rig.hold()
+        rig.index.cancel(cancelled)
+        rig.finish(*held, late, b"B")
+        rig.drain()
+        assert (rig.outcomes(cancelled), rig.outcomes(other)) == ([Code.CANCELLED], [b"B1"]), late
 
 
-@late_outcomes
-def test_a_finish_after_a_cancel_and_a_retry_is_void(rig, late):
-    id = rig.submit(b"a")
-    old = rig.hold()
-    rig.index.cancel(id)
-    rig.index.retry(id)
-    new = rig.hold()
-    rig.finish(*old, late)
-    assert rig.depths() == [(0, 1), (0, 0)]
-    rig.finish(*new)
-    rig.drain()
-    assert rig.outcomes(id) == [b"a01"]
+def test_a_finish_after_a_cancel_and_a_retry_is_void(rig):
+    for late in LATE_OUTCOMES:
+        id = rig.submit(b"a")
+        old = rig.hold()
+        rig.index.cancel(id)
+        rig.index.retry(id)
+        new = rig.hold()
+        rig.finish(*old, late)
+        assert rig.depths() == [(0, 1), (0, 0)], late
+        rig.finish(*new)
+        rig.drain()
+        assert rig.outcomes(id) == [b"a01"], late
 
 
-@late_outcomes
-def test_a_finish_after_a_delete_reaches_no_later_job(rig, late):
-    deleted = rig.submit(b"a")
-    held = rig.hold()
-    rig.index.delete(deleted)
-    later = rig.submit(b"b")
-    rig.finish(*held, late)
-    rig.drain()
-    assert (rig.job(deleted), rig.outcomes(later)) == (None, [b"b01"])
+def test_a_finish_after_a_delete_reaches_no_later_job(rig):
+    for late in LATE_OUTCOMES:
+        deleted = rig.submit(b"a")
+        held = rig.hold()
+        rig.index.delete(deleted)
+        later = rig.submit(b"b")
+        rig.finish(*held, late)
+        rig.drain()
+        assert (rig.job(deleted), rig.outcomes(later)) == (None, [b"b01"]), late
 
 
-@late_outcomes
-def test_a_second_finish_is_void(rig, late):
-    id = rig.submit(b"a")
-    held = rig.hold()
-    rig.finish(*held)
-    rig.finish(*held, late)
-    rig.drain()
-    assert rig.outcomes(id) == [b"a01"]
-    assert rig.index.snapshot().stages[0].counters.batch_seconds.sum == 0.5
+def test_a_second_finish_is_void(rig):
+    for late in LATE_OUTCOMES:
+        id = rig.submit(b"a")
+        held = rig.hold()
+        rig.finish(*held)
+        rig.finish(*held, late)
+        rig.drain()
+        assert rig.outcomes(id) == [b"a01"], late
+    assert rig.index.snapshot().stages[0].counters.batch_seconds.sum == 0.5 * len(LATE_OUTCOMES)
 
 
 @pytest.mark.direct_only

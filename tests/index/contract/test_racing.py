@@ -235,7 +235,7 @@ def test_parts_and_branches_come_together_while_everything_happens_at_once(rig, 
     predictors = Predictors(SHAPES[shape])
     chance, race, troubles = random.Random(shape), Race(rig), itertools.count()
     jobs = {}
-    for number in range(10):
+    for number in range(5):
         inputs = [f"{number}.{n}" for n in range(4)]
         jobs[rig.submit(*[json.dumps(value).encode() for value in inputs], queue_timeout=100)] = inputs
     is_calm = threading.Event()

@@ -5,23 +5,21 @@ from pipeline.core.states import Code
 from pipeline.index.contract import Conflict
 from tests.index.rig import stages
 
-changes = pytest.mark.parametrize(
-    "names", [["one"], ["two", "one"], ["one", "other"], ["one", "two", "three"]], ids=str
-)
+CHANGES = [["one"], ["two", "one"], ["one", "other"], ["one", "two", "three"]]
 
 
-@changes
-def test_other_stages_are_refused_under_unfinished_jobs(rig, names):
+def test_other_stages_are_refused_under_unfinished_jobs(rig):
     id = rig.submit(b"a")
     rig.run(0)
-    with pytest.raises(SetupError, match=r"one, two.*--cancel-unfinished"):
-        rig.restart(stages=stages(*names))
+    for names in CHANGES:
+        with pytest.raises(SetupError, match=r"one, two.*--cancel-unfinished"):
+            rig.restart(stages=stages(*names))
     assert rig.restart(stages=stages("one", "two")) == 1
     rig.drain()
     assert rig.outcomes(id) == [b"a01"]
 
 
-@changes
+@pytest.mark.parametrize("names", CHANGES, ids=str)
 def test_cancelling_unfinished_jobs_is_the_way_out(rig, names):
     old = rig.submit(b"a", b"b", b"c")
     rig.run(0, most=2)

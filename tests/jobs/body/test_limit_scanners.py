@@ -36,39 +36,16 @@ def depth(value):
 
 
 def scan(scanner, body, sizes):
-    for size in itertools.cycle(sizes):
-        if not body:
+    for start, end in itertools.pairwise(itertools.accumulate(itertools.cycle(sizes), initial=0)):
+        if start >= len(body):
             break
-        scanner.feed(body[:size])
-        body = body[size:]
+        scanner.feed(body[start:end])
     scanner.finish()
     return scanner.fields, scanner.items, scanner.depth
 
 
 def request_with(inputs):
     return {"before": dict.fromkeys("abcdefgh"), "next": 1, "inputs": inputs}
-
-
-@seeded
-@given(inputs_of(scalars), sizes, st.booleans(), st.sampled_from([None, 1]))
-def test_json_count_and_depth(inputs, sizes, ensure_ascii, indent):
-    body = json.dumps(request_with(inputs), ensure_ascii=ensure_ascii, indent=indent).encode()
-    assert scan(JsonScanner(), body, sizes) == (3, len(inputs), 1 + depth(inputs))
-
-
-@seeded
-@given(inputs_of(scalars | blobs | extensions), sizes)
-def test_msgpack_count_and_depth(inputs, sizes):
-    body = msgspec.msgpack.encode(request_with(inputs))
-    assert scan(MsgpackScanner(), body, sizes) == (3, len(inputs), 1 + depth(inputs))
-
-
-@pytest.mark.parametrize("item", [[], {}, [1, 255, 0.5], [None] * 15, [0] * 16, [[]], {"a": 1}])
-@pytest.mark.parametrize("size", [7, 10_000])
-def test_msgpack_runs_of_short_lists(item, size):
-    for inputs in ([item] * 64, [[item] * 70, "a"]):
-        body = msgspec.msgpack.encode(request_with(inputs))
-        assert scan(MsgpackScanner(), body, [size]) == (3, len(inputs), 1 + depth(inputs))
 
 
 def weight(value, empty):
@@ -80,14 +57,34 @@ def weight(value, empty):
     return 1 if value is None or isinstance(value, int | float) else 3
 
 
+def assert_values_are_counted_exactly(codec, inputs, times):
+    is_msgpack, copies = codec is msgspec.msgpack, min(times, 1 + 60_000 // len(codec.encode(inputs)))
+    body, count = codec.encode([inputs] * copies), 3 + copies * weight(inputs, 0 if is_msgpack else 1)
+    assert [has_more_values(body, most, msgpack=is_msgpack) for most in (count - 1, count)] == [True, False]
+
+
 @seeded
-@given(inputs_of(scalars), inputs_of(scalars | blobs | extensions | st.just("a" * 70_000)), st.integers(1, 400))
-def test_values_are_counted_exactly(plain, any_inputs, times):
-    for codec, inputs, empty in [(msgspec.json, plain, 1), (msgspec.msgpack, any_inputs, 0)]:
-        copies = min(times, 1 + 60_000 // len(codec.encode(inputs)))
-        body, count = codec.encode([inputs] * copies), 3 + copies * weight(inputs, empty)
-        verdicts = [has_more_values(body, most, msgpack=codec is msgspec.msgpack) for most in (count - 1, count)]
-        assert verdicts == [True, False]
+@given(inputs_of(scalars), sizes, st.booleans(), st.sampled_from([None, 1]), st.integers(1, 400))
+def test_json_count_depth_and_values(inputs, sizes, ensure_ascii, indent, times):
+    body = json.dumps(request_with(inputs), ensure_ascii=ensure_ascii, indent=indent).encode()
+    assert scan(JsonScanner(), body, sizes) == (3, len(inputs), 1 + depth(inputs))
+    assert_values_are_counted_exactly(msgspec.json, inputs, times)
+
+
+@seeded
+@given(inputs_of(scalars | blobs | extensions | st.just("a" * 70_000)), sizes, st.integers(1, 400))
+def test_msgpack_count_depth_and_values(inputs, sizes, times):
+    body = msgspec.msgpack.encode(request_with(inputs))
+    assert scan(MsgpackScanner(), body, sizes) == (3, len(inputs), 1 + depth(inputs))
+    assert_values_are_counted_exactly(msgspec.msgpack, inputs, times)
+
+
+@pytest.mark.parametrize("item", [[], {}, [1, 255, 0.5], [None] * 15, [0] * 16, [[]], {"a": 1}])
+@pytest.mark.parametrize("size", [7, 10_000])
+def test_msgpack_runs_of_short_lists(item, size):
+    for inputs in ([item] * 64, [[item] * 70, "a"]):
+        body = msgspec.msgpack.encode(request_with(inputs))
+        assert scan(MsgpackScanner(), body, [size]) == (3, len(inputs), 1 + depth(inputs))
 
 
 @seeded
