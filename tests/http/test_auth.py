@@ -140,6 +140,7 @@ def test_the_text_of_a_caller_stays_text(local):
     assert "Forged" not in local.http.get("/metrics").text
 
 
+@pytest.mark.both_indexes
 def test_the_state_is_its_owners_alone(local):
     local.result(local.submit(["x" * 2_000_000]))
     state = local.folder / ".pipeline"

@@ -105,6 +105,7 @@ def test_full_params_pass_on_either_side_of_large_inputs(server, format):
     ],
     ids=["lists", "nulls", "spread maps", "json"],
 )
+@pytest.mark.slow
 def test_millions_of_values_are_refused_by_default(server, format, inputs):
     body = b"\x81\xa6inputs" + inputs() if format == "msgpack" else b'{"inputs": %b}' % inputs()
     assert "limits.values" in refusal(post(server, "/predict", body, format, "zstd"), 413)

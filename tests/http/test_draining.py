@@ -6,6 +6,8 @@ import pytest
 from tests.http.harness import FIRST, connect, head, on_both_paths, post, read_reply, refusal
 from tests.served import PATIENCE, until
 
+pytestmark = pytest.mark.both_indexes
+
 
 @on_both_paths
 def test_a_drain_refuses_new_jobs_and_answers_who_waits(serve):
@@ -23,7 +25,7 @@ def test_a_drain_refuses_new_jobs_and_answers_who_waits(serve):
     assert server.process.wait(PATIENCE) == 0
 
 
-@pytest.mark.parametrize("drain", [0, 0.2])
+@pytest.mark.parametrize("drain", [0, pytest.param(0.2, marks=pytest.mark.slow)])
 def test_predict_gives_202_if_the_drain_ends_first_and_the_job_is_kept(serve, drain):
     server = serve(FIRST, config={"drain": drain, "durability": "power"})
     # Syncing commits take another path, on which each group waits for the one before.

@@ -156,6 +156,7 @@ def url(server):
     ],
     ids=lambda value: str(value)[:30],
 )
+@pytest.mark.both_indexes
 def test_a_range_gives_as_much_as_the_file_has(server, url, asked, span):
     reply, bare = (server.http.request(method, url, headers={"Range": asked}) for method in ("GET", "HEAD"))
     if span is None:
@@ -166,6 +167,7 @@ def test_a_range_gives_as_much_as_the_file_has(server, url, asked, span):
     assert (bare.status_code, bare.headers["content-length"]) == (reply.status_code, str(len(reply.content)))
 
 
+@pytest.mark.both_indexes
 def test_several_ranges_come_as_parts(server, url):
     reply = server.http.get(url, headers={"Range": "bytes=0-9,9000-,-5"})
     kind, _, boundary = reply.headers["content-type"].partition("; boundary=")
@@ -180,6 +182,7 @@ def test_a_range_that_gives_nothing_is_refused(server, url, asked, status):
     assert "Range" in refusal(server.http.get(url, headers={"Range": f"bytes={asked}"}), status)
 
 
+@pytest.mark.both_indexes
 def test_a_range_counts_only_if_the_file_is_the_one_that_if_range_names(server, url):
     whole = server.http.head(url).headers
 
@@ -191,6 +194,7 @@ def test_a_range_counts_only_if_the_file_is_the_one_that_if_range_names(server, 
 
 
 @pytest.mark.parametrize("asked", ["bytes=0-", "bytes=-5"])
+@pytest.mark.both_indexes
 def test_an_empty_file_is_sent_whole(server, asked):
     reply = server.http.get(file_url(server, b""), headers={"Range": asked})
     assert (reply.status_code, reply.content) == (200, b"")
@@ -203,6 +207,7 @@ def until_closed(server, request):
 
 
 @pytest.mark.parametrize("more", [(), ("Connection: keep-alive",), ("Connection: Upgrade", "Upgrade: h2c")], ids=str)
+@pytest.mark.both_indexes
 def test_events_in_http_1_0_are_not_chunked_and_end_with_the_connection(server, more):
     path = f"/jobs/{server.submit([1])}/events"
     opening, body = until_closed(server, head(f"GET {path}", *more))

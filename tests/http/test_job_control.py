@@ -6,6 +6,8 @@ import pytest
 from tests.http.harness import FIRST, ONE_AT_A_TIME, SECOND, connect, held, listed, post, read_reply, refusal, unique
 from tests.served import until
 
+pytestmark = pytest.mark.both_indexes
+
 
 @pytest.fixture(scope="module")
 def server(serve_for_module):

@@ -15,6 +15,8 @@ from pipeline.http.dialects.fastdeploy.reply_encoding import zstd
 from tests.http.harness import address, head, on_both_paths
 from tests.served import PATIENCE
 
+pytestmark = pytest.mark.both_indexes
+
 STAGE = """
 def predictor(inputs):
     return [ValueError(n) if n < 0 else {"n": 2**70 if n == 7777 else n, "text": "x" * 5000} for n in inputs]

@@ -59,6 +59,7 @@ def test_a_body_past_a_limit_is_refused_with_the_setting(server):
 
 
 @on_both_paths
+@pytest.mark.both_indexes
 def test_a_full_queue_refuses_new_jobs_and_finishes_the_accepted(server):
     key = unique()
 
@@ -77,6 +78,7 @@ def test_a_full_queue_refuses_new_jobs_and_finishes_the_accepted(server):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux can set the limits of another process")
 @pytest.mark.parametrize("encoding", ["identity", "gzip"])
+@pytest.mark.slow
 def test_a_gigabyte_is_refused_under_a_memory_cap(server, encoding):
     pack = gzip.compress if encoding == "gzip" else bytes
     pieces = [chunk(pack(b'{"inputs": ["')), *[chunk(pack(b"x" * MB))] * 1000, chunk(pack(b'"]}')), chunk(b"")]
@@ -121,6 +123,7 @@ def test_what_is_not_http_gets_a_problem_document(server):
         assert "HTTP" in refusal(read_reply(peer), 400)
 
 
+@pytest.mark.slow
 def test_callers_who_stall_are_cut_off_and_patient_ones_are_not(server):
     """They run together, because each takes 20 s."""
     size, finished, name = 20 * MB, threading.Event(), unique()
@@ -186,6 +189,8 @@ def test_callers_who_stall_are_cut_off_and_patient_ones_are_not(server):
         assert len(json.loads(received)["outputs"][0]) == size
 
 
+@pytest.mark.slow
+@pytest.mark.both_indexes
 def test_two_thousand_callers_wait_at_once(server):
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, 4096), hard))
@@ -206,6 +211,7 @@ def test_two_thousand_callers_wait_at_once(server):
     assert asyncio.run(call_all()) == [[number] for number in range(2000)]
 
 
+@pytest.mark.both_indexes
 def test_a_killed_http_process_is_replaced_and_jobs_survive(server):
     with held(server) as running:
         queued, process = server.submit(["a"]), http_process(server)

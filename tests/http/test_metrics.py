@@ -25,6 +25,7 @@ def scrape(server):
     return dict(samples)
 
 
+@pytest.mark.both_indexes
 def test_counters_and_histograms_count_what_happened(server):
     before = scrape(server)
     server.predict(["a", "b"])
@@ -47,6 +48,7 @@ def test_counters_and_histograms_count_what_happened(server):
         until(lambda stage=stage: server.metric("pipeline_up_seconds_total", stage=stage) > 0)
 
 
+@pytest.mark.both_indexes
 def test_gauges_and_stages_show_the_present(server):
     def gauges():
         now = scrape(server)
@@ -91,6 +93,8 @@ def test_promtool_has_no_complaint(server, program):
     assert (checked.returncode, checked.stdout + checked.stderr) == (0, "")
 
 
+@pytest.mark.slow
+@pytest.mark.both_indexes
 def test_series_stay_the_same_and_no_counter_falls_across_restarts(serve):
     server = serve(FIRST)
     scrapes = [scrape(server)]

@@ -3,6 +3,8 @@ import re
 import subprocess
 import sys
 
+import pytest
+
 from tests.served import ECHO
 
 # For a longer search: FUZZ_EXAMPLES=500 pytest -s tests/http/test_openapi.py
@@ -24,6 +26,7 @@ checks.not_a_server_error.expected-statuses = ["2xx", "4xx", "500", "504"]
 """
 
 
+@pytest.mark.slow
 def test_generated_requests_get_only_documented_replies(serve, tmp_path):
     server = serve(ECHO)
     (tmp_path / "schemathesis.toml").write_text(SETTINGS)

@@ -203,6 +203,7 @@ def typed(inputs, output):
     return f"def predictor(inputs{inputs}){output}:\n    return inputs\n"
 
 
+@pytest.mark.slow
 def test_schemas_follow_a_reload_and_come_from_remote_workers(serve, standalone):
     def types():
         own = server.http.get("/openapi.json").json().get("x-functions", {}).get("", {})

@@ -2,12 +2,15 @@
 
 import contextlib
 
+import pytest
+
 from tests import postgres
 from tests.http.harness import FIRST, connect, post, read_reply, refusal
 from tests.index.postgres.relay import Relay
 from tests.served import until
 
 
+@pytest.mark.slow
 def test_callers_are_refused_but_those_who_wait_go_on_waiting(serve, tmp_path):
     with contextlib.closing(Relay(postgres.shared().url_for(tmp_path))) as relay:
         server = serve(FIRST, env={"PIPELINE_INDEX": relay.url})

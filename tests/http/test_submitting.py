@@ -30,6 +30,8 @@ if sys.version_info >= (3, 14):
 else:
     from backports import zstd
 
+pytestmark = pytest.mark.both_indexes
+
 JSON, MSGPACK = "application/json", "application/msgpack"
 CODECS = {JSON: msgspec.json, MSGPACK: msgspec.msgpack}
 COMPRESSIONS = {"identity": bytes, "gzip": gzip.compress, "zstd": zstd.compress}

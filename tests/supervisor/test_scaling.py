@@ -77,7 +77,7 @@ class Simulated:
         return [wanted for _, wanted in self.changes]
 
 
-seeds = pytest.mark.parametrize("seed", range(4))
+seeds = pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (1, 2, 3))])
 
 
 @seeds

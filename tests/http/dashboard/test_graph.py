@@ -9,6 +9,8 @@ from playwright.sync_api import expect
 
 from tests.served import ECHO, run_command, until, write_folder
 
+pytestmark = pytest.mark.slow
+
 ROUTES = """
 from pipeline import To
 def predictor(inputs):

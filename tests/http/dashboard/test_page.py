@@ -49,6 +49,7 @@ def test_the_example_is_sent_as_it_stands_and_with_options(page, program):
     expect(outputs(page)).to_have_text(['[9007199254740993, {"top": 3}]'])
 
 
+@pytest.mark.slow
 def test_what_cannot_be_sent_says_why_and_is_kept(page):
     for typed, why in [("", "nothing to send"), ("['a']", '"double quotes"'), ('{"a": 1}', "must be a list")]:
         send_json(page, typed)
@@ -76,6 +77,7 @@ def test_the_bottleneck_is_named_and_a_waiting_job_is_cancelled(visit, server, g
     expect(page.locator("[data-figure=waiting]")).to_have_text(["0", "0"])
 
 
+@pytest.mark.slow
 def test_a_failure_is_found_and_retried_by_keyboard_and_its_text_stays_text(visit, server, gate):
     id = server.submit([MARKUP, {"fail": MARKUP, "until": gate}, {"chunks": [MARKUP]}])
     server.result(id)
@@ -102,6 +104,7 @@ def test_a_failure_is_found_and_retried_by_keyboard_and_its_text_stays_text(visi
     expect(page).to_have_url(f"{server.url}/")
 
 
+@pytest.mark.slow
 def test_chunks_show_as_they_come_and_those_of_a_run_that_died_are_dropped(page, server, gate):
     send_json(page, [{"chunks": ["Grüße ", {"hold": gate}, "aus ", {"die_once": gate}, "Köln"]}])
     expect(page.locator("#answer .stream")).to_have_text("Grüße")
@@ -110,6 +113,7 @@ def test_chunks_show_as_they_come_and_those_of_a_run_that_died_are_dropped(page,
     expect(page.locator("#answer .text")).to_have_text(["Grüße aus Köln"])
 
 
+@pytest.mark.slow
 def test_a_long_job_shows_its_failure_first_and_the_rest_on_request(page):
     send_json(page, [*range(24), {"fail": "late", "until": "never"}])
     expect(outputs(page)).to_have_text(["ValueError: late", *map(str, range(19))])
@@ -117,6 +121,7 @@ def test_a_long_job_shows_its_failure_first_and_the_rest_on_request(page):
     expect(outputs(page)).to_have_count(25)
 
 
+@pytest.mark.slow
 def test_jobs_are_listed_in_pages_filtered_and_found(visit, server):
     ids = [server.result(server.submit([number]))["id"] for number in range(9)]
     page = visit(server.url)
@@ -136,6 +141,7 @@ def test_jobs_are_listed_in_pages_filtered_and_found(visit, server):
     expect(page).to_have_url(re.compile(f"#job={ids[0]}$"))
 
 
+@pytest.mark.slow
 def test_on_a_dark_phone_it_fits_and_the_plots_have_the_time_before_it_opened(visit, server):
     def rates():
         return [point["rate"] for point in server.http.get("/_dashboard/overview").json()["points"]]
@@ -161,6 +167,7 @@ def test_on_a_dark_phone_it_fits_and_the_plots_have_the_time_before_it_opened(vi
     assert lightness() > 200
 
 
+@pytest.mark.slow
 def test_a_prefix_that_only_the_proxy_knows_works_without_its_slash(visit, server):
     with proxy(server, strips=True) as front:
         page = visit(front.url)
@@ -219,6 +226,7 @@ def test_with_a_key_under_a_prefix_files_and_streams_work_and_outlast_a_restart(
 
 
 @pytest.mark.sqlite_only
+@pytest.mark.slow
 def test_a_server_that_cannot_store_jobs_is_not_shown_as_ready(visit, serve):
     server = serve(ECHO)
     page = visit(server.url)

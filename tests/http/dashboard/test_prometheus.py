@@ -102,6 +102,7 @@ def job_of(path):
     return scrape["job_name"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", SCRAPE_CONFIGS, ids=lambda path: path.name)
 def test_each_alert_fires_when_it_should_and_only_then(program, tmp_path, path):
     config = yaml.safe_load(path.read_text())

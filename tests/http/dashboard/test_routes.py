@@ -59,6 +59,7 @@ def test_the_page_gets_only_the_points_that_it_lacks(server):
     assert "`after` must be a whole number" in overview("soon").json()["detail"]
 
 
+@pytest.mark.slow
 def test_the_job_time_is_that_of_a_real_job_and_too_many_ids_are_refused(serve):
     server = serve(ECHO, config={"stages": {"default": {"workers": 0}}}, ready=False)
 

@@ -89,6 +89,7 @@ def test_fdclient_gets_its_predictions(server, ending):
     assert client.infer([])["prediction"] == ()
 
 
+@pytest.mark.both_indexes
 def test_fifty_bodies_with_one_unique_id_each_get_their_own_result(server):
     async def ask():
         async with FDClientAsync(server.url, PATIENCE) as client:
@@ -99,6 +100,7 @@ def test_fifty_bodies_with_one_unique_id_each_get_their_own_result(server):
     ]
 
 
+@pytest.mark.both_indexes
 def test_fdclient_reads_large_replies_and_refusals(server):
     client, large = FDClient(server.url, PATIENCE), bytes(range(256)) * 8000
 
@@ -193,6 +195,7 @@ def test_a_failure_names_the_predictor_from_zero_and_leads_to_the_job(server, ba
         ("timout=1", b"[1]", "did you mean `timeout`"),
     ],
 )
+@pytest.mark.both_indexes
 def test_bad_input_gets_400_with_the_cause_and_leaves_no_file(server, query, body, cause):
     before = drafts(server)
 
@@ -268,6 +271,7 @@ def test_a_client_that_still_pickles_can_read_why_it_is_refused(server, tmp_path
     assert not (tmp_path / "sprung").exists()
 
 
+@pytest.mark.both_indexes
 def test_files_in_base64_reach_the_predictor_as_str_and_come_back_by_name(server):
     files = encoded(**{"b.txt": "bee", "../up/a.txt": "x" * 200_000, "a.txt": ""})
     wanted = {"b.txt": "b.txt has bee", "../up/a.txt": "a.txt has " + "x" * 200_000, "a.txt": "a.txt has "}
@@ -279,12 +283,14 @@ def test_files_in_base64_reach_the_predictor_as_str_and_come_back_by_name(server
     assert server.http.post("/sync", json={"data": {str(n): "" for n in range(101)}}).status_code == 413
 
 
+@pytest.mark.both_indexes
 def test_files_in_a_form_may_have_any_names_and_come_back_as_a_list(server):
     reply = server.http.post("/infer", files={"f1": ("a; name=b.txt", b"one"), "webhook": ("c.txt", b"two")})
 
     assert reply.json()["prediction"] == ["a; name=b.txt has one", "c.txt has two"]
 
 
+@pytest.mark.both_indexes
 def test_async_gives_an_id_whose_result_is_processing_until_it_is_there(server):
     accepted = server.http.post("/async?unique_id=mine", json={"data": ["hold-async"], "webhook": None})
     id = accepted.json()["unique_id"]
@@ -296,6 +302,7 @@ def test_async_gives_an_id_whose_result_is_processing_until_it_is_there(server):
     assert server.job(id)["outputs"] == ["hold-async"]
 
 
+@pytest.mark.both_indexes
 def test_result_tells_of_every_other_ending(server):
     failing = server.http.post("/async", json={"data": ["fail second"], "webhook": ""}).json()["unique_id"]
     cancelled = server.submit(["hold-cancel"])
@@ -324,6 +331,7 @@ def test_a_webhook_needs_webhook_hosts(server):
 
 
 @pytest.mark.parametrize("timeout", [0, 0.05])
+@pytest.mark.both_indexes
 def test_the_callers_timeout_gives_the_job_up(server, timeout):
     reply = server.http.post("/infer", params={"timeout": timeout}, json=[f"hold-{timeout}"])
     server.release(f"hold-{timeout}")
@@ -332,6 +340,7 @@ def test_the_callers_timeout_gives_the_job_up(server, timeout):
     assert server.http.get(reply.headers["location"]).json()["status"] == "cancelled"
 
 
+@pytest.mark.both_indexes
 def test_a_caller_who_leaves_cancels_the_job(server):
     before = server.metric("pipeline_jobs_total", status="cancelled")
 

@@ -1,5 +1,6 @@
 import subprocess
 
+import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.served import until
@@ -19,6 +20,7 @@ FAILED = "fail_if_percentage_of_requests_failed_in_last_x_seconds_is_more_than_y
 TIMED_OUT = "fail_if_requests_timedout_in_last_x_seconds_is_more_than_y"
 
 
+@pytest.mark.both_indexes
 def test_health_and_the_gauges_follow_the_jobs_of_every_route(serve, program):
     server = serve(PREDICTOR, ready=False)
 

@@ -49,6 +49,7 @@ def lines_of(client, id):
     return list(map(json.loads, content.splitlines()))
 
 
+@pytest.mark.both_indexes
 def test_a_batch_from_its_upload_to_its_two_files(client):
     lines = [
         line("a"),
@@ -111,6 +112,7 @@ def test_files_as_people_save_them(client, saved):
     ]
 
 
+@pytest.mark.both_indexes
 def test_each_bad_line_is_reported_with_its_number_and_nothing_runs(server, client):
     lines = [line(1, f"note {(name := unique())}"), "", "{", line(1), line(2, url="/v1/rerank"), "[]", line("")]
     batch = ended(client, start(client, "\n".join(lines).encode() + b'\n{"custom_id": "\xe9"}'))
@@ -130,6 +132,7 @@ def test_a_file_with_too_few_or_too_many_requests(client, count, code):
     assert [error.code for error in ended(client, start(client, map(line, range(count)))).errors.data] == [code]
 
 
+@pytest.mark.both_indexes
 def test_cancelling_keeps_what_has_run_and_accounts_for_the_rest(server, client):
     hold = unique()
     batch = start(client, [*map(line, range(20)), *(line(n, f"hold {hold}") for n in range(20, 3000))])
@@ -147,6 +150,7 @@ def test_cancelling_keeps_what_has_run_and_accounts_for_the_rest(server, client)
         client.batches.cancel(ended(client, start(client, [line(1)])).id)
 
 
+@pytest.mark.both_indexes
 def test_lists_page_and_a_team_sees_only_its_own(serve, tmp_path):
     teams = {name: {"keys": [name]} for name in ("red", "blue")}
     server = serve(folder=write_models(tmp_path / "top", ["embed", "rank"], api_keys=["plain"], teams=teams))
@@ -195,6 +199,7 @@ def test_a_model_whose_database_is_silent_holds_up_no_batch_of_another(serve, tm
         server.kill()
 
 
+@pytest.mark.both_indexes
 def test_a_batch_is_fed_as_room_allows_and_leaves_room_for_live_callers(serve):
     server = serve(EMBEDDINGS, config=LONE | {"limits": {"queued": 40}, "keep_results": "1ms"})
     with client_of(server) as client:
@@ -206,6 +211,8 @@ def test_a_batch_is_fed_as_room_allows_and_leaves_room_for_live_callers(serve):
     assert [own["user"] for own in server.notes("order")].index("live") < 16
 
 
+@pytest.mark.slow
+@pytest.mark.both_indexes
 def test_after_sigkill_each_line_has_exactly_one_result(serve):
     holds = {700: "hold 700", 2600: "hold 2600"}
     server = serve(EMBEDDINGS, config=LONE)
@@ -244,6 +251,7 @@ def test_no_line_runs_on_a_model_that_it_does_not_name_or_holds_up_the_others(cl
     assert errors == ["model", "dimensions"]
 
 
+@pytest.mark.slow
 def test_the_batch_of_a_team_that_is_removed_stops(serve):
     config = LONE | {"api_keys": ["plain"]}
     server = serve(EMBEDDINGS, config=config | {"teams": {"red": {"keys": ["red"], "rate_limit": "100/s"}}})
@@ -255,6 +263,7 @@ def test_the_batch_of_a_team_that_is_removed_stops(serve):
 
 
 @pytest.mark.sqlite_only
+@pytest.mark.slow
 def test_a_batch_whose_day_is_over_accounts_for_every_line(serve):
     server = serve(EMBEDDINGS, config=LONE)
     with client_of(server) as client:

@@ -37,6 +37,7 @@ def arguments(text, **first):
         ([["end", {"content": "Hello", "usage": USAGE}]], "stop", 5),
     ],
 )
+@pytest.mark.both_indexes
 def test_each_way_to_give_a_text_whole_and_streamed(client, steps, reason, tokens):
     reply = ask(client, *steps)
     [choice] = reply.choices
@@ -80,6 +81,7 @@ def test_tool_calls(client, steps):
         assert (call.id[:5], reply.choices[0].finish_reason) == ("call_", "tool_calls")
 
 
+@pytest.mark.slow
 def test_a_long_list_of_tools_reaches_a_worker_on_another_machine(serve, standalone):
     server = serve(
         CHAT, config={"task": "chat", "worker_keys": [KEY], "stages": {"default": {"workers": 0}}}, ready=False
@@ -114,6 +116,7 @@ def test_the_usual_values_of_those_fields_pass(client):
 
 
 @pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.both_indexes
 def test_a_failure_before_the_first_chunk_has_its_status_and_runs_once(server, client, stream):
     for step, kind, param, words in (
         (["refuse"], openai.BadRequestError, "messages", "too rude"),
@@ -137,6 +140,7 @@ def test_a_failure_before_the_first_chunk_has_its_status_and_runs_once(server, c
         ("raise", [], ("One ", "predictor_error")),
     ],
 )
+@pytest.mark.both_indexes
 def test_after_a_fault_a_stream_goes_on_with_the_same_text_or_ends_with_an_error(
     server, client, fault, later, expected
 ):
@@ -152,11 +156,13 @@ def test_after_a_fault_a_stream_goes_on_with_the_same_text_or_ends_with_an_error
     assert (text_of(chunks), ending) == expected
 
 
+@pytest.mark.both_indexes
 def test_a_whole_answer_is_the_last_run_alone(client):
     steps = ["first", "Lost"], ["first", ["exit"]], "Kept", ["end", {"usage": USAGE}]
     assert ask(client, *steps).choices[0].message.content == "Kept"
 
 
+@pytest.mark.both_indexes
 def test_a_caller_who_hangs_up_frees_the_model(server, client):
     with ask(client, ["forever"], stream=True) as stream:
         id = next(stream).id.removeprefix("chatcmpl-")

@@ -53,6 +53,7 @@ def test_embeddings_in_each_encoding(server, client):
     assert base64.b64decode(json.loads(raw.content)["data"][0]["embedding"]) == struct.pack("<3f", 3, 4, 12)
 
 
+@pytest.mark.both_indexes
 def test_many_embeddings_keep_their_order(client):
     reply = embed(client, ["x" * (n % 700) for n in range(2048)])
     assert [own.embedding[0] for own in reply.data] == [n % 700 for n in range(2048)]
@@ -192,6 +193,7 @@ def transcribe(client, output, **more):
     return client.audio.transcriptions.create(model="hear", file=("talk.wav", json.dumps(output).encode()), **more)
 
 
+@pytest.mark.both_indexes
 def test_transcription_in_each_format(server, client):
     assert (
         transcribe(client, "Hello", language="en", temperature=0.5, timestamp_granularities=["word", "segment"]).text
@@ -210,6 +212,7 @@ def test_transcription_in_each_format(server, client):
     )
 
 
+@pytest.mark.both_indexes
 def test_a_transcription_that_cannot_be_given_says_why_and_leaves_no_draft(server, client):
     with refused(openai.BadRequestError, "response_format", match="no `segments`"):
         transcribe(client, "Hello", response_format="srt")

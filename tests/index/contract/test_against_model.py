@@ -215,7 +215,7 @@ def by_status(counts):
     return [counts[State[status.upper()]] for status in STATUSES]
 
 
-@pytest.mark.slow_on_postgres
+@pytest.mark.slow
 def test_the_index_agrees_with_the_model(connect, tmp_path):
     numbers = itertools.count()
     run_state_machine_as_test(

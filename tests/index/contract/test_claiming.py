@@ -125,6 +125,7 @@ def test_a_result_tells_of_each_stage_that_ran_it(rig):
     ]
 
 
+@pytest.mark.slow_on_postgres
 def test_a_stage_pauses_until_the_next_has_claimed_its_excess(rig):
     rig.submit(b"a", b"b", b"c")
     rig.run(0, bytes(OVER_HALF), bytes(OVER_HALF), most=2)
@@ -133,6 +134,7 @@ def test_a_stage_pauses_until_the_next_has_claimed_its_excess(rig):
     assert rig.run(0) == [b"c"]
 
 
+@pytest.mark.slow_on_postgres
 def test_a_stage_goes_on_while_the_next_lacks_a_full_batch(rig):
     rig.restart(stages=stages("one", "two", batch_size=3))
     rig.submit(b"a", b"b", b"c", b"d")

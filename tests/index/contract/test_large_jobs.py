@@ -67,6 +67,7 @@ def test_a_small_job_ends_while_a_large_one_is_still_being_split(rig):
 
 
 @pytest.mark.parametrize("how", ["cancelled", "timed_out", "failed"])
+@pytest.mark.slow_on_postgres
 def test_a_split_input_stops_in_steps_and_can_be_retried(rig, split, how):
     running = rig.hold(1, most=1)
     if how == "cancelled":
@@ -90,6 +91,7 @@ def test_a_split_input_stops_in_steps_and_can_be_retried(rig, split, how):
     assert rig.restart() == 0
 
 
+@pytest.mark.slow_on_postgres
 def test_many_inputs_are_cancelled_and_retried_in_steps(rig):
     id = rig.submit(*NUMBERS)
     rig.index.cancel(id)

@@ -87,6 +87,7 @@ def test_a_loss_reported_for_one_record_blames_it_and_for_several_blames_none(ri
     assert rig.outcomes(id) == [Code.STAGE_TIMEOUT, b"b01", b"c01"]
 
 
+@pytest.mark.slow_on_postgres
 def test_only_the_input_that_ran_at_ten_server_deaths_fails(rig):
     rig.restart(stages=stages("one", attempts=1))
     id = rig.submit(b"a", b"b")

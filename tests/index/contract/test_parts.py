@@ -25,6 +25,7 @@ def test_parts_come_together_through_faults_cancels_and_restarts(rig, gathers, t
 @pytest.mark.parametrize("gathers", [(), (2, 3), (1, 4), (0, 1, 2, 3, 4)], ids=str)
 @pytest.mark.direct_only
 @pytest.mark.usefixtures("tiny_steps")
+@pytest.mark.slow_on_postgres
 def test_they_do_so_too_when_every_job_is_too_large_for_one_transaction(rig, gathers, tmp_path):
     run_with_faults(rig, chain(*gathers), advance=lambda: rig.index.advance())
     assert rig.stored_rows() == {}

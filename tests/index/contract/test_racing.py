@@ -226,8 +226,10 @@ SHAPES = {
 }
 
 
-@pytest.mark.parametrize("shape", SHAPES)
-@pytest.mark.parametrize("steps", ["whole", "tiny"])
+@pytest.mark.parametrize(
+    "shape", [pytest.param(shape, marks=[pytest.mark.slow] * (shape != "a gather in a branch")) for shape in SHAPES]
+)
+@pytest.mark.parametrize("steps", [pytest.param("whole", marks=pytest.mark.slow), "tiny"])
 def test_parts_and_branches_come_together_while_everything_happens_at_once(rig, shape, steps, request):
     if steps == "tiny":
         request.getfixturevalue("tiny_steps")

@@ -24,6 +24,7 @@ def calls_in(rig, seconds, *, late=0.0, most=100):
 @pytest.mark.parametrize(
     ("batch_size", "most", "late"), [(None, 100, 0.0), (None, 1, 0.008), (None, 100, 0.3), (8, 8, 0.008)]
 )
+@pytest.mark.slow_on_postgres
 def test_inputs_stay_under_the_rate_in_every_second_and_use_most_of_it(rig, batch_size, most, late):
     rig.restart(stages=stages("one", rate_limit=Rate(1 / 25), batch_size=batch_size))
     rig.submit(*[b"x"] * 120)

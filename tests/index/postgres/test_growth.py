@@ -49,6 +49,7 @@ def rows_read(rig, sql):
 
 
 @pytest.mark.parametrize("analysed", ["never", "when empty"])
+@pytest.mark.slow
 def test_plans_made_for_empty_tables_still_use_the_right_indexes(rig, sql, analysed, pooler):
     if analysed == "when empty":
         sql("VACUUM ANALYZE jobs, records, options, events, splits, files, webhooks")

@@ -50,6 +50,7 @@ def use_fully(rig, url):
     until(lambda: id in rig.index.updated_jobs(), "the notification")
 
 
+@pytest.mark.slow
 def test_tls_with_a_verified_certificate(rig, started, tmp_path):
     database = started(postgres.new())
     data = database.folder / "data"
@@ -96,6 +97,7 @@ def test_a_database_that_publishes_all_its_tables(rig, sql):
     assert postgres.query(url, without_identity) == []
 
 
+@pytest.mark.slow
 def test_a_database_that_becomes_read_only_is_noticed_before_any_write(rig, started):
     url = started(postgres.new()).start().url
     rig.restart(index=url)

@@ -88,6 +88,7 @@ def claim_when_woken(rig, worker):
     return turn
 
 
+@pytest.mark.slow
 def test_the_cost_of_a_job_stays_level_and_the_dead_rows_go_afterwards(rig, sql, other, worker, monkeypatch):
     work(rig, worker, 120)
     early = usual_round(rig, sql, worker)

@@ -76,6 +76,7 @@ def test_a_form(tmp_path, step):
     ("body", "headers"),
     [(FORM_BODY, FORM), (json.dumps({"params": {}, "files": {"a": TEXT, "é": "AA=="}}).encode(), {})],
 )
+@pytest.mark.slow
 def test_a_damaged_body_is_read_or_refused_and_leaves_nothing(tmp_path, body, headers):
     chance, refused = random.Random(2), 0
     for _ in range(400):

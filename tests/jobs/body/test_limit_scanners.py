@@ -89,6 +89,7 @@ def test_msgpack_runs_of_short_lists(item, size):
 
 @seeded
 @given(inputs_of(scalars), st.integers(1, 300), st.sampled_from([msgspec.json, msgspec.msgpack]))
+@pytest.mark.slow
 def test_the_field_that_is_being_read_is_named(inputs, size, codec):
     fields = {"Params": {"inputs": inputs}, "inputs": inputs, 'a,"{b': inputs}
     body = codec.encode({name: [value, "," * 700] for name, value in fields.items()})

@@ -31,7 +31,9 @@ def loads(cost, rate):
     }
 
 
-@pytest.mark.parametrize("load", loads(flat, 1))
+@pytest.mark.parametrize(
+    "load", [pytest.param(load, marks=[pytest.mark.slow] * ("a few" not in load)) for load in loads(flat, 1)]
+)
 @pytest.mark.parametrize("shape", SHAPES)
 def test_it_comes_within_a_tenth_of_the_best_fixed_setting(shape, load):
     scenario, sizes = loads(*SHAPES[shape])[load]
@@ -52,6 +54,7 @@ def test_it_comes_within_a_tenth_of_the_best_fixed_setting(shape, load):
     ],
     ids=["one caller more than stages", "two workers", "bursts", "sparse", "one job, linear", "one job, mostly fixed"],
 )
+@pytest.mark.slow
 def test_it_does_so_under_awkward_loads_too(scenario):
     assert merit(scenario) >= 0.9 * best_fixed(scenario, (1, 2, 4, 8, 12, 24))[0]
 
@@ -74,6 +77,7 @@ def test_grouping_by_size_beats_any_fixed_setting_on_a_padding_model():
 
 
 @pytest.mark.parametrize(("disturb", "share"), [(lambda cost: cost, 0.9), (simulation.with_a_neighbour, 0.8)])
+@pytest.mark.slow
 def test_a_deep_queue_does_not_tempt_it_into_large_batches_that_pad(disturb, share):
     scenario = Scenario([light, disturb(simulation.truncating)], callers=16, inputs=32, seconds=30.0, runs=3)
     assert merit(scenario) >= share * best_fixed(scenario, (1, 4), (0.0,))[0]
