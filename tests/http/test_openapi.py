@@ -7,7 +7,7 @@ import pytest
 
 from tests.served import ECHO
 
-# For a longer search: FUZZ_EXAMPLES=500 pytest -s tests/http/test_openapi.py
+# For a longer search: FUZZ_EXAMPLES=500 pytest -m slow -s tests/http/test_openapi.py
 EXAMPLES = os.environ.get("FUZZ_EXAMPLES", "10")
 CHECKS = [
     "not_a_server_error",
