@@ -7,6 +7,7 @@ import signal
 import pytest
 
 from tests import postgres
+from tests.command import invoke
 from tests.served import Served, write_folder
 from tests.workers import standalone_in
 
@@ -51,6 +52,18 @@ def standalone(tmp_path):
     """Starts `pipeline worker`."""
     with standalone_in(tmp_path) as standalone:
         yield standalone
+
+
+@pytest.fixture
+def cli():
+    """Runs a command in this process, and checks its exit status."""
+
+    def run(*words, status=0, env=None):
+        result = invoke(words, env or {}, color=True)
+        assert result.exit_code == status, result.output
+        return result
+
+    return run
 
 
 @pytest.fixture

@@ -27,7 +27,6 @@ ECHO = "def predictor(inputs):\n    return inputs\n"
 
 # Predictors import this to leave traces, and to be held until the test lets them go.
 PROBE = """
-import fcntl
 import json, os, time
 from pathlib import Path
 
@@ -40,7 +39,7 @@ def note(name, value):
 def hold(name):
     note(f"{name}-held", os.getpid())
     while not (HERE / f"{name}.open").exists():
-        time.sleep(0.005)
+        time.sleep(0.01)
 """
 
 

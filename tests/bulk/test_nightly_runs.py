@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from tests.cli.here import run_here
+from tests.command import run_here
 from tests.served import COMMAND, Running, run_command, until, write_folder
 
 EMBED = """

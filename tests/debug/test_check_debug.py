@@ -12,7 +12,7 @@ import sys
 import psutil
 import pytest
 
-from tests.cli.here import run_here
+from tests.command import run_here
 from tests.served import COMMAND, ECHO, PATIENCE, environment, is_gone, run_command, until, write_folder
 
 STOPS = """

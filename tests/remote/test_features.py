@@ -4,7 +4,7 @@ import socket
 
 import pytest
 
-from tests.cli.here import run_here
+from tests.command import run_here
 from tests.served import PATIENCE, until
 from tests.workers import KEY, states, wait_for_workers
 

@@ -11,7 +11,7 @@ import pytest
 from websockets.exceptions import ConnectionClosed, InvalidStatus
 from websockets.sync.client import connect
 
-from tests.cli.here import run_here
+from tests.command import run_here
 from tests.served import COMMAND, ECHO, PATIENCE, environment, is_gone, run_command, until
 from tests.workers import KEY, port_of, standalone_in, states, wait_for_workers
 

@@ -8,6 +8,7 @@ from unittest import mock
 
 import msgspec
 from msgspec.structs import replace
+from pipeline.http.dialects.openai.asked import Asked
 
 from pipeline.core.encoded_values import JSON, MSGPACK, tagged
 from pipeline.core.jobs import DatedNotice, Options
@@ -15,7 +16,6 @@ from pipeline.core.records import Chunk, DoneOutput, Example, ManyOutput, Report
 from pipeline.core.request_files import FileRun, LineJob, LineResult, StoredFile, new_id
 from pipeline.core.states import Code, Delay, Failure
 from pipeline.core.traces import JobTrace
-from pipeline.http.dialects.openai.asked import Asked
 from pipeline.http.dialects.openai.batch_lines import _Context
 from pipeline.index.sql import task_runner
 from pipeline.index.sql.database import Database

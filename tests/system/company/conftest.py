@@ -1,7 +1,7 @@
 import pytest
 import yaml
 
-from tests.cli.here import run_here
+from tests.command import run_here
 from tests.served import write_folder
 
 

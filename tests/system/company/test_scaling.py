@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.cli.here import run_here
+from tests.command import run_here
 from tests.http.harness import FIRST, SECOND, connect, post, read_reply
 from tests.served import until, write_folder
 from tests.workers import wait_for_workers

@@ -9,7 +9,7 @@ import pytest
 
 from pipeline.core.config import Config
 from pipeline.http.route_table import NO_KEY, routes_of
-from tests.cli.here import run_here
+from tests.command import run_here
 from tests.http.harness import FIRST, ONE_AT_A_TIME, ORDINARY, connect, post, read_reply, refusal
 from tests.served import ECHO, until, write_folder
 
