@@ -46,7 +46,9 @@ async def _serve(name: str, is_listed: bool, request: Request) -> Response:
 
 @cache
 def _load(name: str, is_listed: bool) -> tuple[bytes, dict[str, str]]:
-    body = (files(__package__) / "static" / name).read_bytes()
+    body = _read(f"static/{name}")
+    if name.endswith(".html"):
+        body = re.sub(rb"<!-- include (\w+) -->", lambda found: _read(f"partials/{found[1].decode()}.html"), body)
     if is_listed:
         body = body.replace(b'id="home" href="./" hidden', b'id="home" href="../../"')
     headers = {"ETag": f'"{_digest(body)}"', "Cache-Control": "no-cache", "X-Content-Type-Options": "nosniff"}
@@ -54,6 +56,10 @@ def _load(name: str, is_listed: bool) -> tuple[bytes, dict[str, str]]:
         inline = " ".join(f"'sha256-{_digest(script)}'" for script in re.findall(rb"<script>(.*?)</", body, re.DOTALL))
         headers["Content-Security-Policy"] = _POLICY.format(inline=inline)
     return body, headers
+
+
+def _read(path: str) -> bytes:
+    return files(__package__).joinpath(path).read_bytes()
 
 
 def _digest(data: bytes) -> str:

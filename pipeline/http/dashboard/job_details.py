@@ -50,7 +50,7 @@ def _preview(failed: FailedInput) -> str:
     """Only workers unpickle, so a value between two stages is described and not shown."""
     value = failed.value
     if not value or failed.size > _LARGEST_PREVIEWED:
-        return f"({failed.size:,} bytes)" if value else "(it was split into parts or branches)"
+        return f"({failed.size:,} bytes)" if value else "(not shown for an input that has parts or branches)"
     try:
         encoded = value if isinstance(value, bytes) else value.load()
     except OSError:

@@ -27,9 +27,13 @@ def test_one_key_leads_from_the_overview_to_a_pipeline_and_back(visit, serve, tm
     expect(page.locator("#health")).to_have_text("Ready")
     expect(page.locator("#stages")).to_contain_text("Unloaded until an input comes")
     expect(page.locator("#notices")).to_contain_text("A team's key cannot read the notices.")
-    expect(page.locator("#jobs a")).to_have_count(0)
+    expect(page.locator("#jobs")).to_have_text("No jobs of your team yet, or none still kept.")
+    page.get_by_role("link", name="Try it").click()
+    expect(page.locator("#send")).to_be_in_viewport()
     assert page.evaluate("document.documentElement.scrollWidth") <= 360
 
+    page.goto(f"{server.url}/pipelines/hidden/")
+    expect(page.locator("#health")).to_have_text("Not found")
     page.get_by_role("link", name="All pipelines").click()
     page.get_by_role("button", name="Forget key").click()
     page.get_by_label("API key").fill("plain")

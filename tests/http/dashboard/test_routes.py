@@ -11,6 +11,7 @@ from tests.served import ECHO, until
 KEY = {"Authorization": "Bearer a-key-for-the-tests"}
 REPOSITORY = Path(__file__).parents[3]
 [STATIC] = (page.parent for page in REPOSITORY.glob("pipeline/**/index.html"))
+PARTIALS = STATIC.with_name("partials")
 
 
 @pytest.fixture(scope="module")
@@ -22,7 +23,10 @@ def server(serve_for_module):
 def test_every_file_of_the_page_is_served_without_a_key_and_no_data_is(server):
     for file in set(STATIC.iterdir()) - {STATIC / "pipelines.html"}:  # Only a server of several has that one.
         reply = server.http.get({"index.html": "/", "docs.html": "/docs"}.get(file.name, f"/_dashboard/{file.name}"))
-        assert (reply.status_code, reply.content) == (200, file.read_bytes()), file
+        expected = file.read_bytes()
+        for partial in PARTIALS.iterdir():
+            expected = expected.replace(f"<!-- include {partial.stem} -->".encode(), partial.read_bytes())
+        assert (reply.status_code, reply.content) == (200, expected), file
         assert server.http.get(reply.url, headers={"If-None-Match": reply.headers["etag"]}).status_code == 304
     assert "default-src 'none'" in server.http.get("/").headers["content-security-policy"]
     for name in ("overview", "jobs", "failures", "form", "routes.py"):
@@ -36,8 +40,8 @@ def test_the_wheel_carries_the_page(tmp_path):
         shutil.copy(REPOSITORY / name, tmp_path)
     subprocess.run([sys.executable, "-m", "uv", "build", "-q", "--wheel", "-p", sys.executable, tmp_path], check=True)
     with zipfile.ZipFile(next(tmp_path.glob("dist/*.whl"))) as wheel:
-        carried = {Path(name).name for name in wheel.namelist() if "/dashboard/static/" in name}
-    assert carried == {file.name for file in STATIC.iterdir()}
+        carried = {Path(name).name for name in wheel.namelist() if Path(name).parent.name in ("static", "partials")}
+    assert carried == {file.name for file in (*STATIC.iterdir(), *PARTIALS.iterdir())}
 
 
 def test_a_stage_left_to_other_workers_is_named_and_its_timeouts_are_failures(server):

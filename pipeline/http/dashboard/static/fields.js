@@ -59,9 +59,10 @@ export class Fields {
 }
 
 /** Any control but that of a text holds JSON. */
-function controlFor({ schema }, api) {
+function controlFor({ schema, isRequired }, api) {
   const choices = choicesOf(schema);
-  if (choices) return h("select", h("option"), choices.map((one) => h("option", { value: JSON.stringify(one) }, String(one))));
+  const none = h("option", { value: "" }, isRequired ? "(choose one)" : "(not sent)");
+  if (choices) return h("select", none, choices.map((one) => h("option", { value: JSON.stringify(one) }, String(one))));
   if (schema.type === "integer" || schema.type === "number") return h("input", { autocomplete: "off" });
   if (isText(schema)) return h("textarea", { rows: 1 });
   return h("textarea.mono", { rows: 2, spellcheck: "false", placeholder: JSON.stringify(skeleton(schema, api)) });

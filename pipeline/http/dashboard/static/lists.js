@@ -15,6 +15,7 @@ export class Lists {
   #turn = 0;
   #now = 0;
   #failures = [];
+  #isTeam = false;
 
   constructor() {
     const go = (cursors) => {
@@ -40,10 +41,16 @@ export class Lists {
 
   async refresh(now, isTeam) {
     this.#now = now;
+    this.#isTeam = isTeam;
     const told = isTeam ? { notices: [] } : read("notices");
     const [{ notices }] = await Promise.all([told, this.#showFailures(), this.#showJobs(false)]);
     const none = isTeam ? "A team's key cannot read the notices." : "There are no notices.";
     fill(byId("notices"), notices.map((notice) => noticeRow(notice, now)), none);
+  }
+
+  /** The figures above the lists count every team's jobs, so an empty list has to say why it differs. */
+  get #whose() {
+    return this.#isTeam ? " of your team" : "";
   }
 
   async #showFailures() {
@@ -54,7 +61,7 @@ export class Lists {
     const fresh = (failure) => latest.find(({ id }) => id === failure.id) ?? failure;
     this.#failures = isHeld ? this.#failures.map(fresh) : latest;
     const row = (failure) => failureRow(failure, this.#now, isHeld && !latest.includes(failure) && changeOf(failure, jobs));
-    fill(list, this.#failures.map(row), "No job that is still kept has failed.");
+    fill(list, this.#failures.map(row), `No job${this.#whose} that is still kept has failed.`);
   }
 
   async #showJobs(wasAsked) {
@@ -66,7 +73,7 @@ export class Lists {
     const jobs = await readSummaries([...new Set([...listed, ...shown])]);
     if (turn !== this.#turn) return;
     const ids = isAimedAt(list) && !wasAsked ? shown : listed.filter((id) => jobs.has(id));
-    const none = status ? `There are no ${words(status)} jobs.` : "No jobs yet, or none still kept.";
+    const none = status ? `There are no ${words(status)} jobs${this.#whose}.` : `No jobs${this.#whose} yet, or none still kept.`;
     fill(list, ids.map((id) => jobRow(id, jobs.get(id), this.#now)), none);
     this.#next = page.next;
     byId("older").disabled = !page.next;

@@ -144,6 +144,11 @@ for (;;) {
     if (!(error instanceof RequestError)) reportError(error);
     if (error.status === 401 && error.isCertain) {
       if (keyChanges === keyChangesBefore) lock(error.key);
+    } else if (error.status === 404 && error.isCertain) {
+      byId("main").hidden = true;
+      route();
+      hideLogin();
+      showHealth("Not found", "bad", "The server has no such pipeline, or your key may not call it.");
     } else {
       const age = byId("main").hidden ? "" : ` These figures are from ${clock(overview.now)}.`;
       showHealth("Offline", "bad", `${error.message}${age} Trying again…`);
