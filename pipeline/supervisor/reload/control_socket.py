@@ -32,6 +32,10 @@ class Request(Struct, frozen=True, array_like=True):
     """Whoever has no new code leaves its workers alone."""
 
 
+class _FirstReleaseRequest(Struct):
+    stages: tuple[str, ...] = ()
+
+
 class Reply(Struct, frozen=True):
     is_done: bool
     text: str
@@ -75,7 +79,8 @@ class ControlSocket:
 
         self._selector.unregister(peer)
         try:
-            self._on_request(msgspec.json.decode(peer.recv(_LONGEST_REQUEST), type=Request), answer)
+            request = msgspec.json.decode(peer.recv(_LONGEST_REQUEST), type=Request | _FirstReleaseRequest)
+            self._on_request(request if isinstance(request, Request) else Request(request.stages), answer)
         except (OSError, msgspec.DecodeError):
             peer.close()
         return True

@@ -7,7 +7,7 @@ import pytest
 
 from pipeline.core.config import Limits
 from pipeline.core.jobs import KeyReused, QueueFull
-from pipeline.core.records import Batch, ManyOutput
+from pipeline.core.records import Batch, ManyOutput, Report
 from pipeline.core.teams import NO_TEAM, Team, TeamRate, number_for, plain_keys
 from pipeline.index.contract import QueueLimit
 from tests.index.rig import BROKEN, Take, new_job, stages, values
@@ -209,3 +209,13 @@ def test_a_calls_time_is_shared_among_the_teams_in_its_batch(rig):
     rig.run(0)
     teams = rig.index.snapshot().counters.teams
     assert (teams[RED.number].busy_seconds, teams[BLUE.number].busy_seconds) == (0.375, 0.125)
+
+
+@pytest.mark.direct_only
+def test_a_team_is_charged_for_a_stream_whose_inputs_all_ended_before_the_call(rig):
+    rig.submit(b"r", team=RED)
+    rig.run(0)
+    worker, batch = rig.hold(1)
+    rig.index.emit(worker, batch, [], Report([b"out"], 0.0))
+    rig.index.finish(worker, batch, Report([None], 2.0))
+    assert rig.index.snapshot().counters.teams[RED.number].busy_seconds == 2.5

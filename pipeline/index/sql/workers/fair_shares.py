@@ -64,6 +64,7 @@ def count_urgent(priorities: Sequence[int]) -> int:
 
 
 def count_time(counters: Counters, records: Sequence[Record], seconds: float) -> None:
-    for priority, count in Counter([record.priority for record in records]).items():
+    priorities = [record.priority for record in records]
+    for priority, count in Counter(priorities).items() if team_of(max(priorities)) else ():
         if team := team_of(priority):
             counters.of_team(team).busy_seconds += seconds * count / len(records)

@@ -217,8 +217,7 @@ class SqlQueue:
                 tx.summary.counters.stages[worker.stage].add_batch(waits, report.seconds)
                 if batch.traces:
                     report_outbox.add_runs(tx.db, tx.now, worker, batch, report)
-                if tx.summary.by_team:
-                    fair_shares.count_time(tx.summary.counters, batch.records, report.seconds)
+                fair_shares.count_time(tx.summary.counters, batch.records, report.seconds)
         if closed[0] is None and self._in_doubt[0] == finished[0][0].number and not held:
             return self._in_doubt[1]
         commit.apply(tx, held)
