@@ -50,7 +50,7 @@ def test_a_version_follows_the_label_and_the_code_that_the_stage_can_load(serve,
     first = versions(server)
     assert all(own.startswith("1.10-") and own in server.log for own in first)
     assert [own["versions"] for own in server.predict(["x"])["stages"]] == [[own] for own in first]
-    assert server.metric("pipeline_version_workers", stage="predictor_2", version=first[1]) == 1
+    assert server.metric("pipeline_workers_loaded", stage="predictor_2", version=first[1]) == 1
     assert first[1] in cli("status", folder).output
 
     (folder / "predictor_2.py").write_text("from lib.marks import MARK\n" + stage("b"))

@@ -63,7 +63,7 @@ def _show_pipelines(listed: PipelinesReply, *, as_json: bool) -> None:
     if as_json:
         print_json({"ready": is_ready, **msgspec.to_builtins(listed)})
     else:
-        rows = ((own.name, own.state, own.workers, own.unfinished, own.detail) for own in listed.pipelines)
+        rows = ((own.name, own.state, own.workers, own.unfinished_inputs, own.detail) for own in listed.pipelines)
         print_table(("PIPELINE", "STATE", "WORKERS", "UNFINISHED", "DETAIL"), rows)
     if not is_ready:
         raise click.exceptions.Exit(EXIT_UNSUCCESSFUL)

@@ -63,7 +63,7 @@ def _gauges(snapshot: Snapshot, served: ServedPipeline) -> list[Metric]:
     oldest = GaugeMetricFamily("pipeline_queue_oldest_seconds", "Wait of the oldest record.", labels=["stage"])
     workers = GaugeMetricFamily("pipeline_workers", "Workers, by what they are doing.", labels=["stage", "state"])
     wanted = GaugeMetricFamily("pipeline_workers_wanted", "Workers that the stage should have.", labels=["stage"])
-    versions = GaugeMetricFamily("pipeline_version_workers", "Loaded workers, by version.", labels=["stage", "version"])
+    versions = GaugeMetricFamily("pipeline_workers_loaded", "Loaded workers, by version.", labels=["stage", "version"])
     for stage in snapshot.stages:
         loaded = Counter(worker.version for worker in stage.workers if worker.state == "ready")
         for version in sorted(loaded or filter(None, [served.versions.get(stage.counters.name)])):

@@ -39,7 +39,7 @@ class PipelineReply(Struct):
     task: str | None
     detail: Annotated[str, Meta(description="How it is doing, in a sentence.")]
     workers: int | None = None
-    unfinished: Annotated[int | None, Meta(description="Inputs that have not ended.")] = None
+    unfinished_inputs: int | None = None
     jobs: Annotated[dict[str, int] | None, Meta(description="Jobs that have ever ended, by status.")] = None
 
 

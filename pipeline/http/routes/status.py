@@ -49,7 +49,7 @@ class StageReply(Struct):
     restarts: Annotated[dict[str, int], Meta(description="Workers that have ever been replaced, by reason.")]
     delayed: Annotated[int, Meta(description="Waiting records that a Retry has put back for now.")] = 0
     after: Annotated[list[str], Meta(description="Its sources: earlier stages, or `input` for the job's input.")] = []
-    wanted_workers: Annotated[int, Meta(description="How many it should have now, on all machines together.")] = 0
+    workers_wanted: Annotated[int, Meta(description="How many it should have now, on all machines together.")] = 0
     version: Annotated[
         str | None, Meta(description="Of its loaded workers, or else of the server's code. Null while they differ.")
     ] = None
@@ -143,7 +143,7 @@ def _stage_reply(service: Service, stage: StageSnapshot, after: list[str]) -> St
         version=versions.pop() if len(versions) == 1 else None if versions else own,
         name=stage.counters.name,
         after=after,
-        wanted_workers=service.served.workers_wanted(stage.counters.name),
+        workers_wanted=service.served.workers_wanted(stage.counters.name),
         workers=[_worker_reply(stage, worker) for worker in stage.workers],
         depth=stage.waiting,
         delayed=stage.delayed,

@@ -39,7 +39,7 @@ def test_a_stage_grows_for_a_burst_says_why_and_runs_each_input_once(serve):
     server = serve(WAITING, config=growing())
     id = server.submit(list(range(4000)))
     until(lambda: server.metric("pipeline_workers", state="busy") == 4, "four busy workers")
-    assert (server.metric("pipeline_workers_wanted"), server.stages()[0]["wanted_workers"]) == (4, 4)
+    assert (server.metric("pipeline_workers_wanted"), server.stages()[0]["workers_wanted"]) == (4, 4)
     assert server.wait_for_log(r"scaling from 1 to 2 workers: \d+ s of work is waiting")
     assert run_here("reload", server.folder).returncode == 0
     until(lambda: len(server.stages()[0]["workers"]) == 4, "as many new workers")

@@ -25,7 +25,9 @@ class Models:
     def open_to(self, caller: Caller) -> list[Service]:
         """There is at least one."""
         if not (served := self._served(caller)):
-            raise ApiError(404, "No pipeline here has a `task`; set one in its config.yaml, such as `task: chat`.")
+            raise ApiError(
+                404, "No pipeline that you may call has a `task`; set one in its config.yaml, such as `task: chat`."
+            )
         found = [self._pipelines.open[name].service for name in served if name in self._pipelines.open]
         return found or [self._pipelines.find(next(iter(served)), caller).service]
 
