@@ -20,7 +20,7 @@ _LONGEST_REQUEST = 65_536
 
 
 class Request(Struct, frozen=True, array_like=True):
-    """The first release would take any JSON object for a plain reload, even a stop. It refuses an array."""
+    """It is an array, since to the first release any JSON object means a plain reload. So it still does here."""
 
     stages: tuple[str, ...] = ()
     """With none, all."""
@@ -30,10 +30,6 @@ class Request(Struct, frozen=True, array_like=True):
     together: bool = False
     if_changed: bool = False
     """Whoever has no new code leaves its workers alone."""
-
-
-class _FirstReleaseRequest(Struct):
-    stages: tuple[str, ...] = ()
 
 
 class Reply(Struct, frozen=True):
@@ -79,8 +75,8 @@ class ControlSocket:
 
         self._selector.unregister(peer)
         try:
-            request = msgspec.json.decode(peer.recv(_LONGEST_REQUEST), type=Request | _FirstReleaseRequest)
-            self._on_request(request if isinstance(request, Request) else Request(request.stages), answer)
+            request = msgspec.json.decode(peer.recv(_LONGEST_REQUEST), type=Request | dict[str, tuple[str, ...]])
+            self._on_request(request if isinstance(request, Request) else Request(request.get("stages", ())), answer)
         except (OSError, msgspec.DecodeError):
             peer.close()
         return True

@@ -20,7 +20,7 @@ function rateOf({ name, jobs }) {
 }
 
 function card(pipeline) {
-  const { name, state, detail, workers, unfinished, jobs } = pipeline;
+  const { name, state, detail, workers, unfinished_inputs: unfinished, jobs } = pipeline;
   const figures = {
     "Jobs a second": short(rateOf(pipeline)),
     "Unfinished inputs": whole(unfinished),
