@@ -1,4 +1,4 @@
-"""Kills and freezes a pipeline at random, under jobs that mix its features with poison. Exits 1 if any job suffers."""
+"""Kills and freezes a server at random, under jobs that mix its features with poison. Exits 1 if any job suffers."""
 
 import argparse
 import asyncio
@@ -8,7 +8,6 @@ from pathlib import Path
 
 from benchmarks.chaos.entries import MIXED
 from benchmarks.chaos.run import run
-from benchmarks.chaos.shapes import Shape
 
 
 def main() -> int:
@@ -22,7 +21,6 @@ def main() -> int:
         default=MIXED,
         help="the share of jobs with parts, streams, files, To or Done; default: %(default)s",
     )
-    parser.add_argument("--shape", type=Shape, choices=list(Shape), default=Shape.GRAPH, help="default: %(default)s")
     parser.add_argument("--seed", type=int, default=1, help="default: %(default)s")
     parser.add_argument(
         "--index",

@@ -2,7 +2,7 @@
 
 from typing import TypeAlias
 
-from benchmarks.chaos.shapes import LAST, Shape
+from benchmarks.chaos.layout import LAST
 
 Positions: TypeAlias = tuple[int, ...]
 Place: TypeAlias = tuple[int, Positions]
@@ -12,7 +12,7 @@ _PARTS = 3
 
 
 class Expected:
-    def __init__(self, text: str, shape: Shape) -> None:
+    def __init__(self, text: str) -> None:
         self._text = text
         self.runs: dict[Place, str] = {}
         """The text that each run of a stage gets."""
@@ -20,15 +20,7 @@ class Expected:
         """The runs that a `Done` beside them may cut short, or prevent."""
         self.last = LAST
         """The stage that gives the output."""
-        self.texts = self._chain() if shape is Shape.CHAIN else [self._graph()]
-
-    def _chain(self) -> list[str]:
-        values: dict[Positions, str] = {}
-        for path, value in self._run(1, (), self._text).items():
-            values |= self._run(2, path, value)
-        parents = dict.fromkeys(path[:-1] for path in values)
-        gathered = {parent: "+".join(values[path] for path in values if path[:-1] == parent) for parent in parents}
-        return [self._sign(LAST, path, value) for path, value in gathered.items()]
+        self.output = self._graph()
 
     def _graph(self) -> str:
         if "done@1" in self._text:

@@ -1,21 +1,24 @@
-"""A pipeline of three commands, and the things that are done to it."""
+"""A server with two workers beside it, and the things that are done to them."""
 
 import asyncio
 import random
+import shutil
 import signal
-import sys
 import time
 from collections import Counter
 from collections.abc import Awaitable, Callable
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import psutil
 
-from benchmarks.chaos.callers import PREFIX
+from benchmarks.chaos.batches import Batch, start_batch
+from benchmarks.chaos.connection import Connection
+from benchmarks.chaos.editions import Editions
+from benchmarks.chaos.layout import BLUE, CHAT, GRAPH, LAST, OPERATOR, RED
 from benchmarks.chaos.programs import Database, Program, Proxy, send
-from benchmarks.chaos.shapes import LAST, Shape
-from benchmarks.servers import HOST, Command, spawn
+from benchmarks.places import BENCHMARKS
+from benchmarks.servers import HOST
 
 Fault: TypeAlias = Callable[[], Awaitable[None]]
 
@@ -28,24 +31,25 @@ _MOST_SLOW = 8
 
 
 class Victim:
-    """A worker that connects runs stage 2, and the server the others. The last also has a worker on the index."""
+    """A worker that connects runs the graph's stage 2, and the server all others. Stage 5 also has one on the index."""
 
     def __init__(
         self,
         scratch: Path,
-        port: int,
+        connection: Connection,
         proxy: Proxy,
         proxy_port: int,
         chance: random.Random,
         database: Database | None,
-        shape: Shape,
     ) -> None:
         def machine(name: str) -> Path:
-            return shape.write(scratch.parent / name)
+            return Path(shutil.copytree(BENCHMARKS / "stages" / "chaos", scratch.parent / name))
 
         self.done: Counter[str] = Counter()
         self.times: list[tuple[float, float]] = []
         """When each fault began and ended."""
+        self.batches: list[Batch] = []
+        self._connection = connection
         self._proxy = proxy
         self._database = database
         self._chance = chance
@@ -54,24 +58,19 @@ class Victim:
         indexed, near = (
             everywhere | {"PIPELINE_INDEX": url} for url in (database.urls if database else ["sqlite"] * 2)
         )
-        connect = [
-            "worker",
-            "--stage",
-            "predictor_2",
-            "--workers",
-            "2",
-            "--connect",
-            f"ws://{HOST}:{proxy_port}{PREFIX}",
-        ]
-        self.server = Program("server", home, ["serve", "--host", HOST, "--port", str(port)], indexed)
+        worker = ["worker", "--pipeline", "graph", "--stage"]
+        connect = [*worker, "predictor_2", "--workers", "2", "--connect", f"ws://{HOST}:{proxy_port}{GRAPH}"]
+        self.server = Program("server", home, ["serve", "--host", HOST, "--port", str(connection.port)], indexed)
         self._remote = Program("remote worker", machine("far"), connect, everywhere | {"PIPELINE_WORKER_KEY": "chaos"})
         beside = machine("near") if database else home
-        self._neighbour = Program("index worker", beside, ["worker", "--stage", f"predictor_{LAST}"], near)
+        self._neighbour = Program("index worker", beside, [*worker, f"predictor_{LAST}"], near)
         self._programs = [self.server, self._remote, self._neighbour]
+        self.editions = Editions(home, {self._remote.folder, beside} - {home}, connection.mixes)
 
     def faults(self, count: int) -> list[Fault]:
-        """Every quick kind comes once in the first 16, or 22 with a database. At most 8 are slow."""
-        kinds = [self.kill_worker, self.kill_http, self.kill_all, self.kill_supervisor, self.drain, self.reload]
+        """Every quick kind comes once in the first 20, or 26 with a database. At most 8 are slow."""
+        kinds = [self.flood, self.unload, self.reload, self.reload_together, self.rollback]
+        kinds += [self.kill_worker, self.kill_http, self.kill_all, self.kill_supervisor, self.drain]
         kinds += [self.freeze_worker, self.freeze_http, self.freeze_all, self.outlive_the_server, self.kill_gateway]
         kinds += [self.kill_remote_worker, self.kill_index_worker, self.cut_connection]
         kinds += [self.freeze_remote_worker, self.freeze_index_worker]
@@ -80,9 +79,12 @@ class Victim:
         kinds += [self.kill_worker, self.kill_worker]
         slow = [self.freeze_for_good, self.silence_connection, self.lose_index_worker, self.lose_remote_worker]
         slow += [self.partition_for_long] if self._database else []
-        faults: list[Fault] = [slow[number % len(slow)] for number in range(min(count // _SLOW_EVERY, _MOST_SLOW))]
+        slow_count = min(count // _SLOW_EVERY, _MOST_SLOW) if count > len(kinds) else 0
+        faults: list[Fault] = [slow[number % len(slow)] for number in range(slow_count)]
         faults += [kinds[number % len(kinds)] for number in range(count - len(faults))]
         self._chance.shuffle(faults)
+        if self.flood in faults:  # So that a batch has other faults to live through, however few they are.
+            faults.insert(0, faults.pop(faults.index(self.flood)))
         return faults
 
     async def suffer(self, fault: Fault) -> None:
@@ -122,9 +124,34 @@ class Victim:
         await self.server.restart()
 
     async def reload(self) -> None:
-        for program in self._programs:
-            await program.started("worker_process")
-        await asyncio.gather(*map(_reload, {program.folder for program in self._programs}))
+        await self._all_started()
+        await self.editions.reload(together=False)
+
+    async def reload_together(self) -> None:
+        await self._all_started()
+        await self.editions.reload(together=True)
+
+    async def rollback(self) -> None:
+        await self._all_started()
+        await self.editions.roll_back()
+
+    async def flood(self) -> None:
+        """A batch makes a stage grow, and the process that feeds the batch is then killed."""
+        connection, number = self._connection, len(self.batches)
+        self.batches.append(batch := await start_batch(connection, BLUE if number % 2 else RED, number))
+        while await batch.is_running(connection):
+            stage = await self._chat_stage(2)
+            if stage["wanted_workers"] == 2 == sum(worker["state"] == "ready" for worker in stage["workers"]):
+                connection.mixes.update(["max_workers", "kill during a batch"])
+                break
+            await asyncio.sleep(0.2)
+        await self.kill_http()
+
+    async def unload(self) -> None:
+        """The callers run out of jobs during a fault, so it only has to wait. Their next question loads the stage."""
+        while (stage := await self._chat_stage(1))["workers"] or stage["wanted_workers"]:
+            await asyncio.sleep(0.2)
+        self._connection.mixes["unload_after"] += 1
 
     async def freeze_worker(self) -> None:
         await self._freeze(await self._one(self._chance.choice(self._programs), "worker_process"))
@@ -203,6 +230,15 @@ class Victim:
         send(program.tree(), signal.SIGKILL)
         await program.restart()
 
+    async def _all_started(self) -> None:
+        """A command that is only starting would read the new code as its first, and have none to go back to."""
+        await self._connection.ask(OPERATOR, "GET", f"{GRAPH}/health/ready")
+        for program in self._programs:
+            await program.started("worker_process")
+
+    async def _chat_stage(self, number: int) -> Any:
+        return (await self._connection.get(OPERATOR, f"{CHAT}/stages"))["stages"][number - 1]
+
     async def _database_in_use(self) -> Database:
         """A command that is only starting would give up on the database."""
         assert self._database is not None
@@ -225,16 +261,3 @@ class Victim:
 
     async def _one(self, program: Program, words: str) -> list[psutil.Process]:
         return [self._chance.choice(await program.started(words))]
-
-
-async def _reload(folder: Path) -> None:
-    log = folder.with_suffix(".reload.log")
-    process = spawn(Command([sys.executable, "-m", "pipeline", "reload"]), folder, log)
-    try:
-        while process.poll() is None:
-            await asyncio.sleep(0.02)
-    finally:
-        process.kill()
-        process.wait()
-    if process.returncode:
-        raise AssertionError(f"a reload failed:\n{log.read_text()[-2000:]}")

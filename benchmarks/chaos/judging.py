@@ -8,7 +8,6 @@ from typing import Any
 
 from benchmarks.chaos.entries import Entry
 from benchmarks.chaos.expecting import Expected, Place
-from benchmarks.chaos.shapes import Shape
 
 _CODES = {
     "raise": "predictor_error",
@@ -21,6 +20,7 @@ _CODES = {
 }
 _FATE = re.compile(rf"({'|'.join(_CODES)})@(\d)")
 _MARK = re.compile(r"~[0-9a-f]{8}")
+_MARK_OR_EDITION = re.compile(rf"{_MARK.pattern}|\^\w+\^")
 _CHUNKS = 3
 _AFTERMATH = 1.0
 """For this many seconds after a fault, a worker may not yet know that it has lost its claim."""
@@ -32,6 +32,7 @@ def judge(entry: Entry) -> Counter[str]:
     for is_retry, job in enumerate(entry.endings):
         if len(job["outputs"]) != len(entry.inputs):
             return Counter(["wrong output"])
+        wrongs["metadata changed"] += job.get("metadata") != entry.metadata
         for index in range(len(entry.inputs)):
             wrongs.update(_judge_input(entry, index, job, bool(is_retry)))
     first, last = entry.endings[0]["outputs"], entry.endings[-1]["outputs"]
@@ -75,6 +76,8 @@ def mixes_in(entry: Entry) -> Iterator[str]:
         elif error["code"] != "cancelled" and error["stage"] in ("predictor_3", "predictor_4"):
             yield "failure in a branch or join"
     yield from ("reset" for event in entry.events if event.kind == "reset")
+    if entry.endings[0].get("metadata"):
+        yield "metadata"
     if entry.endings[0]["status"] == "cancelled":
         yield "cancel"
     if len(entry.endings) > 1:
@@ -82,12 +85,16 @@ def mixes_in(entry: Entry) -> Iterator[str]:
 
 
 def files_in(job: dict[str, Any]) -> list[str]:
-    values = [value for output in job["outputs"] if output for value in _values(output)]
-    return [value["url"] for value in values if isinstance(value, dict)]
+    return [output["value"]["url"] for output in job["outputs"] if output and isinstance(output["value"], dict)]
+
+
+def text_in(entry: Entry, output: dict[str, Any]) -> str:
+    value = output["value"]
+    return (entry.files[value["url"]] or "") if isinstance(value, dict) else str(value)
 
 
 def _mixes_of_an_input(entry: Entry, text: str) -> Iterator[str]:
-    expected = Expected(text, entry.shape)
+    expected = Expected(text)
     stages = {stage for stage, _ in expected.runs.keys() - expected.outrun}
 
     def did(order: str, *among: int) -> bool:
@@ -104,7 +111,7 @@ def _mixes_of_an_input(entry: Entry, text: str) -> Iterator[str]:
         "Retry for an input": did("later"),
         "Retry for a batch": did("pause"),
     }
-    if entry.shape is Shape.GRAPH and 4 in stages:
+    if 4 in stages:
         found |= {
             "join of each part": did("split", 1),
             "parts in a branch": did("split", 2, 3),
@@ -120,7 +127,7 @@ def _mixes_of_an_input(entry: Entry, text: str) -> Iterator[str]:
 
 def _judge_input(entry: Entry, index: int, job: dict[str, Any], is_retry: bool) -> Iterator[str]:
     text, output = entry.inputs[index], job["outputs"][index]
-    expected, fate = Expected(text, entry.shape), None if is_retry else _FATE.search(text)
+    expected, fate = Expected(text), None if is_retry else _FATE.search(text)
     poisoned = {place for place in expected.runs if fate and place[0] == int(fate[2])}
     error = next((error for error in job["errors"] if error["index"] == index), None)
     if error is None:
@@ -135,8 +142,8 @@ def _judge_input(entry: Entry, index: int, job: dict[str, Any], is_retry: bool) 
 
 
 def _is_own(entry: Entry, text: str, expected: Expected, output: Any) -> bool:
-    has_its_form = all(isinstance(value, dict) == (f"file@{expected.last}" in text) for value in _values(output))
-    return has_its_form and [_MARK.sub("", own) for own in _texts(entry, output)] == expected.texts
+    has_its_form = isinstance(output["value"], dict) == (f"file@{expected.last}" in text)
+    return has_its_form and _MARK_OR_EDITION.sub("", text_in(entry, output)) == expected.output
 
 
 def _judge_chunks(entry: Entry, index: int) -> Iterator[str]:
@@ -146,22 +153,13 @@ def _judge_chunks(entry: Entry, index: int) -> Iterator[str]:
         if data["index"] == index:
             place = int(data["stage"].removeprefix("predictor_")), tuple(data["part"])
             seen[place] = [*seen[place], data["data"]] if kind == "chunk" else []
-    output, expected = entry.endings[-1]["outputs"][index], Expected(entry.inputs[index], entry.shape)
+    output, expected = entry.endings[-1]["outputs"][index], Expected(entry.inputs[index])
     streams = {place: text for place, text in expected.runs.items() if f"stream@{place[0]}" in text}
     for place in seen.keys() | streams.keys():
         own = [(streams[place], number) for number in range(_CHUNKS)] if place in streams else []
-        chunks = [(_MARK.sub("", text), number) for text, number, _ in seen[place]]
+        chunks = [(_MARK_OR_EDITION.sub("", text), number) for text, number, _ in seen[place]]
         marks, is_whole = {mark for _, _, mark in seen[place]}, output and place not in expected.outrun
         if chunks != (own if is_whole else own[: len(chunks)]) or len(marks) > 1:
             yield "wrong chunks"
-        elif is_whole and not marks <= set(_MARK.findall("".join(_texts(entry, output)))):
+        elif is_whole and not marks <= set(_MARK.findall(text_in(entry, output))):
             yield "chunks of another call"
-
-
-def _values(output: Any) -> list[Any]:
-    """The chain's gather closes the inner Many, so an input that was split twice ends as a list."""
-    return [item["value"] for item in (output if isinstance(output, list) else [output])]
-
-
-def _texts(entry: Entry, output: Any) -> list[str]:
-    return [(entry.files[value["url"]] or "") if isinstance(value, dict) else value for value in _values(output)]

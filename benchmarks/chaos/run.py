@@ -3,24 +3,24 @@
 import asyncio
 import contextlib
 import random
-import re
 import time
 from collections import Counter, deque
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-from benchmarks.chaos.callers import PREFIX, Caller
-from benchmarks.chaos.entries import MIXED, Entry, Event, plan
+from benchmarks.chaos.audit import EXAMPLES, audit
+from benchmarks.chaos.callers import Caller
+from benchmarks.chaos.chats import judge_rate
+from benchmarks.chaos.connection import Connection
+from benchmarks.chaos.entries import MIXED, Entry, plan
 from benchmarks.chaos.faults import Victim
 from benchmarks.chaos.judging import judge, mixes_in, repeated_joins
 from benchmarks.chaos.programs import Database, Proxy
-from benchmarks.chaos.shapes import Shape
+from benchmarks.chaos.webhooks import Receiver
 from benchmarks.servers import free_port
 
 CALLERS = 128
 _NO_PROGRESS = 90
-_EXAMPLES = 5
 
 
 @dataclass(frozen=True)
@@ -43,39 +43,51 @@ async def run(
     deadly: int,
     seed: int,
     index: str = "sqlite",
-    shape: Shape = Shape.GRAPH,
     mixed: float = MIXED,
 ) -> Verdict:
     """The seed fixes the jobs and the order of the faults. Where each fault lands is up to the scheduler."""
     chance, port, began = random.Random(seed), free_port(), time.monotonic()
     scratch, proxy = parent / "scratch", Proxy(port)
     scratch.mkdir()
-    entries = plan(jobs, deadly, chance, shape, mixed)
-    callers = [Caller(port, scratch, random.Random(chance.random())) for _ in range(CALLERS)]
+    entries, mixes = plan(jobs, deadly, chance, mixed), Counter[str]()
     with contextlib.ExitStack() as stack:
+
+        def connect() -> Connection:
+            return stack.enter_context(contextlib.closing(Connection(port, mixes)))
+
         database = None
         if index == "postgres":
             database = stack.enter_context(contextlib.closing(Database()))
             await database.start()
         proxy_port = await proxy.listen()
         stack.callback(proxy.close)
-        victim = Victim(scratch, port, proxy, proxy_port, chance, database, shape)
+        await (receiver := Receiver(mixes)).listen()
+        stack.callback(receiver.close)
+        victim = Victim(scratch, connect(), proxy, proxy_port, chance, database)
         stack.callback(victim.close)
-        for caller in callers:
-            stack.callback(caller.close)
+        callers = [Caller(connect(), scratch, receiver.url, random.Random(chance.random())) for _ in range(CALLERS)]
         await _endure(victim, faults, entries, callers)
+        await receiver.wait_for(entries, _NO_PROGRESS)
         async with asyncio.timeout(_NO_PROGRESS + jobs / 500):
-            wrongs, examples = await _audit(entries, callers)
-    notes = (scratch / "joins").read_text() if (scratch / "joins").exists() else ""
-    if repeated := repeated_joins(notes, entries, victim.times):
+            wrongs, examples = await audit(entries, callers, [judge, receiver.judge, victim.editions.judge])
+            for batch in victim.batches:
+                wrongs += await batch.judge(connect())
+    wrongs += Counter({"faults not carried out": faults - victim.done.total()})
+    wrongs += judge_rate(_notes(scratch / "rated calls"), mixes)
+    if repeated := repeated_joins(joins := _notes(scratch / "joins"), entries, victim.times):
         wrongs["join ran twice"] = len(repeated)
-        examples.append(f"these joins ran twice: {', '.join(repeated[:_EXAMPLES])}")
+        examples.append(f"these joins ran twice: {', '.join(repeated[:EXAMPLES])}")
     ended = [entry for entry in entries if entry.endings]
     statuses = Counter(entry.endings[-1]["status"] for entry in ended)
-    mixes = Counter(mix for entry in ended for mix in mixes_in(entry))
+    mixes.update(mix for entry in ended for mix in mixes_in(entry))
     mixes.update(path.stem for path in scratch.glob("*.seen"))
-    mixes += Counter(join=notes.count("\n"))
-    return Verdict(jobs, statuses, victim.done, mixes, wrongs, examples, time.monotonic() - began)
+    mixes["key in both teams"] = len(ended) - len({entry.key for entry in ended})
+    mixes["join"] = joins.count("\n")
+    return Verdict(jobs, statuses, victim.done, +mixes, wrongs, examples, time.monotonic() - began)
+
+
+def _notes(path: Path) -> str:
+    return path.read_text() if path.exists() else ""
 
 
 async def _endure(victim: Victim, count: int, entries: list[Entry], callers: list[Caller]) -> None:
@@ -125,39 +137,3 @@ async def _endure(victim: Victim, count: int, entries: list[Entry], callers: lis
     working.cancel()
     with contextlib.suppress(asyncio.CancelledError):
         await working
-
-
-async def _audit(entries: list[Entry], callers: list[Caller]) -> tuple[Counter[str], list[str]]:
-    """Reads every job again, and compares the server's own count of endings with the callers'."""
-    wrongs: Counter[str] = Counter()
-    examples: list[str] = []
-    pending = (entry for entry in entries if entry.id)
-
-    async def audit(caller: Caller) -> None:
-        caller.close()
-        for entry in pending:
-            job = await caller.read(entry)
-            found = judge(entry) + await _changes(caller, entry, job) if job and entry.endings else Counter(["lost"])
-            wrongs.update(found)
-            if found and len(examples) < _EXAMPLES:
-                examples.append(re.sub("x{9,}", "x...", f"{dict(found)}: {entry}, and now {job}")[:4000])
-
-    await asyncio.gather(*map(audit, callers))
-    metrics = await callers[0].fetch(f"{PREFIX}/metrics") or ""
-    endings = sum(map(float, re.findall(r"^pipeline_jobs_total\S+ (\S+)$", metrics, re.MULTILINE)))
-    depths = map(float, re.findall(r"^pipeline_queue_depth\S+ (\S+)$", metrics, re.MULTILINE))
-    wrongs["never accepted"] += sum(entry.id is None for entry in entries)
-    wrongs["endings miscounted"] += abs(round(endings) - sum(len(entry.endings) for entry in entries))
-    wrongs["records left over or counted twice"] += round(sum(map(abs, depths)))
-    return +wrongs, examples
-
-
-async def _changes(caller: Caller, entry: Entry, job: dict[str, Any]) -> Counter[str]:
-    """What differs now from what the caller saw at the time."""
-    if job != entry.endings[-1]:
-        return Counter(["ended twice"])
-    events: list[Event] = []
-    if entry.has("stream@"):
-        await caller.listen(entry, events)
-    files = {url: await caller.fetch(url) for url in entry.files}
-    return +Counter({"events changed": int(events != entry.events), "file changed": int(files != entry.files)})

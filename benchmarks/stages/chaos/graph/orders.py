@@ -1,7 +1,8 @@
 """An input is a text with orders such as `split@1 stream@2 crash@3`, each for the stage of that number.
 
-Each stage signs its inputs, so a stage that is skipped or applied twice shows. A join also signs each value with the
-source that it came from, and writes down each time that it has made an output.
+Each stage signs its inputs with its number and the edition of its code, so a stage that is skipped or applied twice
+shows. A join also signs each value with the source that it came from, and writes down each time that it has made an
+output.
 """
 
 import hashlib
@@ -10,6 +11,8 @@ import re
 import signal
 import time
 from pathlib import Path
+
+from edition import EDITION
 
 from pipeline import Done, End, Invalid, Many, Retry, To
 
@@ -90,7 +93,7 @@ def _survives(stage, texts):
 
 
 def _is_first_try(*key):
-    path = _scratch(hashlib.sha256(re.sub("~[0-9a-f]{8}", "", repr(key)).encode()).hexdigest())
+    path = _scratch(hashlib.sha256(re.sub(r"~[0-9a-f]{8}|\^\w+\^", "", repr(key)).encode()).hexdigest())
     is_first = not path.exists()
     path.touch()
     return is_first
@@ -104,7 +107,7 @@ def _output(stage, text):
         return Invalid("poison")
     if "<" in text:
         _note_join(stage, text)
-    pack, signed = _as_file if f"file@{stage}" in text else str, f"{text}|{stage}"
+    pack, signed = _as_file if f"file@{stage}" in text else str, f"{text}|{stage}^{EDITION}^"
     if f"done@{stage}" in text and "/0" not in text and "/2" not in text:
         return Done(pack(signed) if "/" in text else _final(pack(signed)))
     if stage == LAST:
