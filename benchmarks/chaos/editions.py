@@ -30,6 +30,7 @@ class _Term:
     """From the start of the command that brought an edition in, to the end of the one that replaced it."""
 
     edition: str
+    command: str
     began: float
     ended: float = math.inf
 
@@ -39,7 +40,7 @@ class Editions:
         """`home` is the server's folder, and `others` are those of the other machines."""
         self._home, self._others, self._mixes = home, others, mixes
         self._history = ["f0_0"]
-        self._terms = [_Term("f0_0", 0)]
+        self._terms = [_Term("f0_0", "start", 0)]
         self._versions: dict[tuple[str, str], str] = {}
         """By stage and edition."""
         self._editions: dict[tuple[str, str], str] = {}
@@ -65,7 +66,7 @@ class Editions:
     async def _change(self, verb: str, history: list[str]) -> None:
         together = ["--together"] * (_family(history[-1]) != _family(self._history[-1]))
         self._history = history
-        self._terms.append(_Term(history[-1], time.monotonic()))
+        self._terms.append(_Term(history[-1], " ".join([verb, *together]), time.monotonic()))
         others = [_command(folder, verb) for folder in self._others]
         if together:  # The other machines serve the old code until the last input that began on it has ended.
             await _command(self._home, verb, *together)
@@ -95,14 +96,9 @@ class Editions:
         labels = {(stage, version.partition("-")[0]) for stage, version in reported}
         if not signed <= labels or (signed != labels and _has_every_run(entry, job)):
             yield "wrong versions"
-        if signed and len(terms) == 1 and (at := self._terms.index(terms[0])):
-            self._mixes[f"output after a {self._cause_of(at)}"] += 1
-
-    def _cause_of(self, at: int) -> str:
-        *earlier, edition = [term.edition for term in self._terms[: at + 1]]
-        if edition in earlier:
-            return "rollback"
-        return "reload" if _family(edition) == _family(earlier[-1]) else "reload --together"
+        for edition in {edition for _, edition in signed}:
+            if len(commands := [term.command for term in terms if term.edition == edition]) == 1:
+                self._mixes[f"output after a {commands[0]}"] += 1
 
 
 def _family(edition: str) -> str:
