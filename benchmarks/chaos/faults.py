@@ -49,6 +49,7 @@ class Victim:
         self.times: list[tuple[float, float]] = []
         """When each fault began and ended."""
         self.batches: list[Batch] = []
+        self._brake = scratch / "brake"
         self._connection = connection
         self._proxy = proxy
         self._database = database
@@ -138,6 +139,8 @@ class Victim:
     async def flood(self) -> None:
         """A batch makes a stage grow, and the process that feeds the batch is then killed."""
         connection, number = self._connection, len(self.batches)
+        if number == 0:  # On a busy machine, the batch could otherwise end before a second worker has started.
+            self._brake.touch()
         self.batches.append(batch := await start_batch(connection, BLUE if number % 2 else RED, number))
         while await batch.is_running(connection):
             stage = await self._chat_stage(2)
@@ -145,6 +148,7 @@ class Victim:
                 connection.mixes.update(["max_workers", "kill during a batch"])
                 break
             await asyncio.sleep(0.2)
+        self._brake.unlink(missing_ok=True)
         await self.kill_http()
 
     async def unload(self) -> None:

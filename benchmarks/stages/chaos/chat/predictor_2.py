@@ -8,11 +8,12 @@ from pipeline import End, Retry
 
 
 def predictor(inputs):
+    scratch = Path(os.environ["CHAOS_SCRATCH"])
     for i, words in enumerate(inputs):
-        stumbled = Path(os.environ["CHAOS_SCRATCH"], f"stumbled {words[0]}")
+        stumbled = scratch / f"stumbled {words[0]}"
         for word in words:
             if word == "slowly":
-                time.sleep(0.05)
+                time.sleep(0.2 if (scratch / "brake").exists() else 0.04)
             if word == "stumble" and not stumbled.exists():
                 stumbled.touch()
                 yield i, Retry(0.05)
