@@ -144,7 +144,7 @@ class Victim:
         self.batches.append(batch := await start_batch(connection, BLUE if number % 2 else RED, number))
         while await batch.is_running(connection):
             stage = await self._chat_stage(2)
-            if stage["wanted_workers"] == 2 == sum(worker["state"] == "ready" for worker in stage["workers"]):
+            if stage["wanted_workers"] == 2 == sum(worker["state"] != "loading" for worker in stage["workers"]):
                 connection.mixes.update(["max_workers", "kill during a batch"])
                 break
             await asyncio.sleep(0.2)

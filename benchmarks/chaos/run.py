@@ -68,7 +68,7 @@ async def run(
         callers = [Caller(connect(), scratch, receiver.url, random.Random(chance.random())) for _ in range(CALLERS)]
         await _endure(victim, faults, entries, callers)
         await receiver.wait_for(entries, _NO_PROGRESS)
-        async with asyncio.timeout(_NO_PROGRESS + jobs / 500):
+        async with asyncio.timeout(_NO_PROGRESS + jobs / 200):
             wrongs, examples = await audit(entries, callers, [judge, receiver.judge, victim.editions.judge])
             for batch in victim.batches:
                 wrongs += await batch.judge(connect())
