@@ -14,10 +14,15 @@ from pipeline.stage.breakpoints import BREAKPOINT_ADVICE, is_pdb_quitting, refus
 from pipeline.stage.kept_code import KeptCode
 from pipeline.stage.worker import WorkerLoop
 
+_REUSED_BYTES = 8_000_000
+
 
 def main() -> None:
     link = Link()
     refuse_breakpoints()
+    # glibc keeps for reuse up to twice the largest block that was ever freed. Without this one, which is never touched,
+    # it gives each batch's arrays back to the kernel, and the next batch pays a page fault for every 4 kB of them.
+    bytes(_REUSED_BYTES)
     try:
         loss = _work(link.spec(WorkerSpec), link)
     except PipelineError as error:
