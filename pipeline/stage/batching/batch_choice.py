@@ -18,7 +18,7 @@ SATURATED = 4096
 _MOST_NOISE = 0.03
 _LEAST_FRONT = 16
 _FRONT_BATCHES = 4
-_FRONT_SHARE = 1 / 3
+_FRONT_SHARE = 0.6
 _LATER_ARRIVALS = 8
 """Time lost now delays each waiting record, and about this many more for each that arrive before the queue clears."""
 _SIMILAR_PACE = 0.8
