@@ -23,6 +23,8 @@ MIXES |= {f"output after a {command}" for command in ("reload", "reload --togeth
 
 
 @pytest.mark.timeout(400)
+@pytest.mark.slow
+@pytest.mark.both_indexes
 def test_no_job_suffers_from_kills_freezes_reloads_and_poison(tmp_path):
     verdict = asyncio.run(run(tmp_path, jobs=JOBS, faults=KINDS_OF_FAULT, deadly=2, seed=1, index=INDEX, mixed=0.15))
 
