@@ -49,6 +49,7 @@ class JobProgress:
         self._db = db
         self._ended_inputs: dict[int, tuple[int, int]] = {}
         """For each job, how many, and the greatest state among them."""
+        self._ended_count = 0
         self._events: list[tuple[Any, ...]] = []
         self._kept: set[int] = set()
         self._read_ahead: Sequence[Any] = ()
@@ -58,7 +59,7 @@ class JobProgress:
 
     def settle(self, jobs: Sequence[int], state: int) -> None:
         """Notes that inputs have ended in that state. `jobs` has the job of each."""
-        self._db.summary().inputs -= len(jobs)
+        self._ended_count += len(jobs)
         ended, first = self._ended_inputs, (1, int(state))
         for job in jobs:
             ended[job] = first if (before := ended.get(job)) is None else (before[0] + 1, max(before[1], first[1]))
@@ -102,6 +103,8 @@ class JobProgress:
         if len(rows) < len(inputs):
             rows = db.rows(_READ, (db.bound(sorted(inputs)),))
         summary, finished_at = db.summary(), time.time()
+        # Not before their teams' counts, or a claim in this transaction would take them from the plain keys' inputs.
+        summary.inputs -= self._ended_count
         counters = summary.counters
         going_on: list[tuple[Any, ...]] = []
         ending: list[tuple[Any, ...]] = []

@@ -219,3 +219,12 @@ def test_a_team_is_charged_for_a_stream_whose_inputs_all_ended_before_the_call(r
     rig.index.emit(worker, batch, [], Report([b"out"], 0.0))
     rig.index.finish(worker, batch, Report([None], 2.0))
     assert rig.index.snapshot().counters.teams[RED.number].busy_seconds == 2.5
+
+
+@pytest.mark.direct_only
+def test_a_plain_key_gets_its_turn_from_a_worker_that_claims_as_it_ends_a_teams_jobs(rig):
+    rig.restart(stages=stages("one"))
+    rig.submit(*[b"b"] * 10, team=BLUE)
+    batch = rig.index.claim(worker := rig.worker(), Take(1))
+    rig.submit(b"p", team=plain_keys())
+    assert values(rig.index.finish(worker, batch, Report([b"done"], 0.5), Take(1))) == [b"p"]
