@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from pipeline.core.config import Limits
 from pipeline.core.jobs import Options
 from pipeline.core.request_files import FileRun, LineJob, LineResult, StoredFile, new_id
-from tests.index.rig import new_job
+from tests.index.rig import BROKEN, new_job
 
 pytestmark = pytest.mark.direct_only
 
@@ -90,3 +90,15 @@ def test_what_has_expired_is_deleted_but_a_file_that_is_being_read_stays(rig, ti
     assert sweep() == [1, 1, 1, 9]
     rig.index.change_run(run.id, lambda run: run.moved_to("completed"))
     assert sweep() == [0, 0, 0, 0]
+
+
+def test_a_job_that_is_retried_after_its_line_has_its_result_is_forgotten_in_time(rig):
+    rig.index.feed((run := started(rig, 1)).id, lines(0, 1))
+    [line] = rig.index.open_lines(run.id, 1, only_ended=False)
+    rig.run(0, BROKEN)
+    collect(rig.index, run)
+    assert rig.index.retry(line.job)
+    rig.drain()
+    rig.time += 10_000
+    rig.index.sweep()
+    assert rig.job(line.job) is None

@@ -37,6 +37,7 @@ _TAKE_LINE = f"DELETE FROM run_lines WHERE run = ? AND is_error = {_UNKNOWN} AND
 _LET_GO = f"""
 UPDATE jobs SET phase = CASE WHEN phase <> {OWING} THEN phase WHEN state = 1 THEN {BRIEF} ELSE {KEPT} END WHERE id = ?
 """
+_NO_LINE_WAITS = "UPDATE options SET is_of_file = 0 WHERE job = ?"
 _OF_RESULTS = "FROM run_lines WHERE run = ?1 AND is_error = ?2"
 
 
@@ -115,7 +116,8 @@ class SqlFileRuns:
         db.disk_space.for_outputs(sum(len(result.content) for result in results), db.clock())
         with Transaction(db) as tx:
             run, taken = _lock(tx, id), [db.rows(_TAKE_LINE, (id, result.position)) for result in results]
-            db.each(_LET_GO, sorted(row for rows in taken for row in rows))
+            db.each(_LET_GO, jobs := sorted(row for rows in taken for row in rows))
+            db.each(_NO_LINE_WAITS, jobs)  # Or one that is retried would be kept for its line again, and for good.
             return _add_results(tx, run, [result for result, rows in zip(results, taken, strict=True) if rows])
 
     def result_lines(self, file: StoredFile, start: int, most: int) -> list[LineResult]:
