@@ -40,9 +40,15 @@ class Finding(Struct, frozen=True):
 
 
 def find_bottleneck(
-    stages: Sequence[StageSnapshot], settings: Mapping[str, StageConfig], on_demand: Collection[str] = ()
+    stages: Sequence[StageSnapshot],
+    settings: Mapping[str, StageConfig],
+    on_demand: Collection[str] = (),
+    listed_as: str = "",
 ) -> Finding:
-    """The stages that are `on_demand` need no worker until an input waits for them."""
+    """The stages that are `on_demand` need no worker until an input waits for them.
+
+    A pipeline that is `listed_as` one of several is advised of no variable, since that would apply to all of them.
+    """
 
     def config(stage: StageSnapshot) -> StageConfig:
         return settings.get(stage.counters.name, StageConfig())
@@ -53,7 +59,8 @@ def find_bottleneck(
     # A stage that is loading needs only patience, so one with no worker at all is named first.
     if lacking := sorted(lacking, key=lambda stage: bool(stage.workers)):
         return _without_workers(lacking[0], config(lacking[0]))
-    queues = {at: finding for at, stage in enumerate(stages) if (finding := _queueing(stage, config(stage), graph))}
+    findings = [_queueing(stage, config(stage), graph, listed_as) for stage in stages]
+    queues = {at: finding for at, finding in enumerate(findings) if finding}
     # Of two stages with queues the later is the slower, since it fell behind what the earlier let through. Of two that
     # are side by side, it is the one whose inputs have waited longer, however many they are.
     if last := [at for at in queues if not any(graph.leads_to(at, other) for other in queues)]:
@@ -62,7 +69,7 @@ def find_bottleneck(
     stage = max(stages, key=lambda stage: stage.counters.utilisation, default=None)
     if stage and stage.counters.utilisation >= _NEARLY_FULL:
         summary = f"{stage.counters.name} is the bottleneck: its workers are nearly always busy."
-        return Finding("full", stage.counters.name, summary, _remedies(stage, config(stage), graph))
+        return Finding("full", stage.counters.name, summary, _remedies(stage, config(stage), graph, listed_as))
     if any(stage.waiting or stage.running or stage.counters.utilisation > _IDLE for stage in stages):
         return Finding("clear", None, "No bottleneck: no queue is building up.")
     if names := ", ".join(stage.counters.name for stage in unloaded):
@@ -74,7 +81,7 @@ def _loaded(stage: StageSnapshot) -> list[Worker]:
     return [worker for worker in stage.workers if worker.state == "ready"]
 
 
-def _queueing(stage: StageSnapshot, config: StageConfig, graph: Graph) -> Finding | None:
+def _queueing(stage: StageSnapshot, config: StageConfig, graph: Graph, listed_as: str) -> Finding | None:
     """Utilisation cannot tell, because a call counts only once it ends.
 
     A queue before an idle worker is no sign: the stage is filling a batch, or has paused for a reader. What
@@ -86,7 +93,7 @@ def _queueing(stage: StageSnapshot, config: StageConfig, graph: Graph) -> Findin
     elif is_lasting and config.rate_limit and stage.counters.utilisation < _NEARLY_FULL:
         cause, remedies = "it keeps to its rate_limit", [Remedy("If its service allows more, raise `rate_limit`.")]
     elif is_lasting and all(worker.name in stage.busy for worker in _loaded(stage)):
-        cause, remedies = "its workers are all busy", _remedies(stage, config, graph)
+        cause, remedies = "its workers are all busy", _remedies(stage, config, graph, listed_as)
     else:
         return None
     name, waiting = stage.counters.name, "1 input waits" if stage.waiting == 1 else f"{stage.waiting:,} inputs wait"
@@ -104,14 +111,17 @@ def _without_workers(stage: StageSnapshot, config: StageConfig) -> Finding:
     return Finding("unstaffed", name, f"{name} has no worker, so nothing gets past it.", [remedy])
 
 
-def _remedies(stage: StageSnapshot, config: StageConfig, graph: Graph) -> list[Remedy]:
+def _remedies(stage: StageSnapshot, config: StageConfig, graph: Graph, listed_as: str) -> list[Remedy]:
     name, remedies = stage.counters.name, []
     size = max(worker.batch_size or 1 for worker in _loaded(stage))
 
     def change(text: str, key: str, value: object) -> None:
-        how = f"Set this stage's `{key}` to `{value}` in config.yaml, or run this line, and then restart:"
-        variable = variable_for(("stages", name, key))
-        remedies.append(Remedy(f"{text} {how}", f"{name}: {{{key}: {value}}}", variable=f"{variable}={value}"))
+        text, setting = f"{text} Set this stage's `{key}` to `{value}` in", f"{name}: {{{key}: {value}}}"
+        if listed_as:
+            remedies.append(Remedy(f"{text} this pipeline's config.yaml, and then restart.", setting))
+        else:
+            text += " config.yaml, or run this line, and then restart:"
+            remedies.append(Remedy(text, setting, variable=f"{variable_for(('stages', name, key))}={value}"))
 
     # A worker that takes fewer than it may has found no gain in more, or has run out of memory.
     if stage.waiting > size == config.batch_size:

@@ -103,6 +103,12 @@ def test_tiny_calls_are_merged_only_with_a_neighbour_that_no_other_edge_needs():
     assert [advice("abcde", tiny, BRANCHES) for tiny in "abcde"] == ["", "", "d.", "c.", ""]
 
 
+def test_a_listed_pipeline_is_advised_of_no_variable():
+    [remedy] = find_bottleneck([stage("a", "busy", **QUEUE)], {}, listed_as="embed").remedies
+    assert (remedy.setting, remedy.variable) == ("a: {workers: 2}", None)
+    assert "this line" not in remedy.text
+
+
 def test_each_remedy_works_as_shown_beside_the_config_from_init(tmp_path):
     run_command("init", tmp_path / "model").check_returncode()
     queue, folder = [stage("predictor_2", "busy", **QUEUE)], find_folder(tmp_path / "model")

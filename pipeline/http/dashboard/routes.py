@@ -59,7 +59,9 @@ class DashboardRoutes:
             started_at=self._started_at,
             is_draining=service.is_draining,
             trouble=await storage_failure(service),
-            finding=find_bottleneck(snapshot.stages, service.config.stages, service.served.on_demand),
+            finding=find_bottleneck(
+                snapshot.stages, service.config.stages, service.served.on_demand, service.config.listed_as
+            ),
             stages=[
                 views.stage_view(stage, self._graph.after(at), service.served.on_demand)
                 for at, stage in enumerate(snapshot.stages)

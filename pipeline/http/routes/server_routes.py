@@ -111,7 +111,9 @@ def _described(service: Service, snapshot: Snapshot) -> PipelineReply:
     state: State = "ready" if workers else "unloaded"
     if service.is_draining or status.lacking_stages(service, workers):
         state = "draining" if service.is_draining else "loading"
-    finding = find_bottleneck(snapshot.stages, service.config.stages, service.served.on_demand)
+    finding = find_bottleneck(
+        snapshot.stages, service.config.stages, service.served.on_demand, service.config.listed_as
+    )
     jobs = {str(ending): snapshot.counters.jobs[own] for own, ending in ENDINGS.items()}
     unfinished = sum(snapshot.unfinished.values())
     return PipelineReply(

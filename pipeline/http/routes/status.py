@@ -70,7 +70,9 @@ class Health(Struct):
 
 async def stages(service: Service, request: Request) -> Response:
     snapshot = await service.slow_reads.do(lambda jobs: jobs.snapshot())
-    bottleneck = find_bottleneck(snapshot.stages, service.config.stages, service.served.on_demand)
+    bottleneck = find_bottleneck(
+        snapshot.stages, service.config.stages, service.served.on_demand, service.config.listed_as
+    )
     graph = Graph(service.config.stages)
     replies = [_stage_reply(service, stage, graph.after(at)) for at, stage in enumerate(snapshot.stages)]
     return json_response(StagesReply(replies, bottleneck))
