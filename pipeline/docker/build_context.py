@@ -1,14 +1,17 @@
 """Keeps a folder's state and secrets out of its image, and warns of settings that will not work there."""
 
+import contextlib
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from pipeline.core.config import Config
 from pipeline.core.errors import SetupError
+from pipeline.core.settings.config_file import written_values
 from pipeline.core.settings.listing import find_pipelines
 from pipeline.core.settings.load import load_config
+from pipeline.core.settings.yaml_nodes import expand
 from pipeline.core.stage_discovery import CONFIG_FILE, Folder
 
 _IGNORED = ("**/.pipeline", "**/.env", "**/.env.*", "**/.git", "**/.venv", "**/venv", "**/__pycache__", "Dockerfile")
@@ -25,7 +28,21 @@ def check_settings(top: Folder) -> tuple[list[str], list[str]]:
         else:
             states.append(config.state)
             notes += _warnings(folder, config, top)
+    notes += [
+        f"{file} has a team's keys, and goes into the image unless .dockerignore lists it; mount it at run time."
+        for file in _key_files_in(top)
+    ]
     return states, list(dict.fromkeys(notes))
+
+
+def _key_files_in(top: Folder) -> Iterator[Path]:
+    """As the file names them, so that they are found even if the settings cannot be loaded here."""
+    with contextlib.suppress(SetupError, OSError):  # Loading the settings has met the same error.
+        for path, text in written_values(top):
+            if path[:1] + path[2:] == ("teams", "key_file"):
+                file = Path(top.root, os.path.expanduser(expand(text, os.environ, "").strip())).resolve()
+                if file.is_relative_to(top.root) and file.is_file():
+                    yield file.relative_to(top.root)
 
 
 def _warnings(folder: Folder, config: Config, top: Folder) -> list[str]:

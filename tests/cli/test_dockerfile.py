@@ -50,6 +50,17 @@ def test_a_listed_pipelines_jobs_and_secrets_are_looked_after_too(cli, tmp_path)
     assert "a/var/kept" in (tmp_path / ".dockerignore").read_text().splitlines()
 
 
+def test_a_key_file_gets_a_note_only_if_it_lies_in_the_folder(cli, tmp_path):
+    teams = {"red": {"key_file": "red.keys"}, "blue": {"key_file": "../blue.keys"}}
+    write_folder(tmp_path / "model", ECHO, config={"teams": teams})
+    (tmp_path / "model" / "red.keys").write_text("red-key")
+    (tmp_path / "blue.keys").write_text("blue-key")
+
+    told = cli("dockerfile", tmp_path / "model", "--package", GIT).stderr
+    assert "red.keys has a team's keys" in told
+    assert "blue.keys" not in told
+
+
 def test_nothing_is_overwritten_silently(cli, tmp_path):
     write_folder(tmp_path, ECHO, config={"state": "var/kept"})
     (tmp_path / "Dockerfile").write_text("FROM mine\n")
