@@ -20,13 +20,13 @@ from pipeline.core.states import Delay, Failure
 from pipeline.core.text import encodable
 from pipeline.stage import encoding
 from pipeline.stage.call_pacing import CallPacer
+from pipeline.stage.debugged_stage import DebuggedStage
 from pipeline.stage.example_flow import MOST_VALUES, ExampleFlow
 from pipeline.stage.lease import Lease
 from pipeline.stage.loaded_stage import LoadedStage
 from pipeline.stage.predictor_errors import describe
 from pipeline.stage.predictor_import import Model, load_example
 from pipeline.stage.previews import preview_of
-from pipeline.stage.traced_stage import TracedStage
 from pipeline.stage.upstream_health import Upstream
 from pipeline.stage.worker_files import WorkerFiles
 
@@ -54,7 +54,7 @@ class Startup:
         load_seconds = time.monotonic() - began
         pacer = CallPacer(self._lease, self._link.shared_status)
         is_debugged = spec.task == "debug"  # A call on the example would reach the breakpoints before the job does.
-        stage = (TracedStage if is_debugged else LoadedStage)(
+        stage = (DebuggedStage if is_debugged else LoadedStage)(
             spec, model, self._worker_files, self._link, upstream, pacer
         )
         if spec.too_many:

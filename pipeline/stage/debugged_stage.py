@@ -17,7 +17,7 @@ from pipeline.stage.worker_files import WorkerFiles
 _MOST_SHOWN = 8
 
 
-class TracedStage(LoadedStage):
+class DebuggedStage(LoadedStage):
     def run(self, batch: Batch, *arguments: Any, **keywords: Any) -> BatchResult:
         """A server passes over a call that fails only with several inputs. A check must not."""
         result = super().run(batch, *arguments, **keywords)
@@ -28,13 +28,13 @@ class TracedStage(LoadedStage):
 
     def _equip(self, worker_files: WorkerFiles, status: SharedStatus) -> None:
         super()._equip(worker_files, status)
-        vars(self._invoker)["call"] = self._traced(self._invoker.call)
+        vars(self._invoker)["call"] = self._printing(self._invoker.call)
 
     def _log(self, failure: Failure, opening: str) -> None:
         """The command prints each traceback once, at its end."""
 
-    def _traced(self, call: Callable[..., Call]) -> Callable[..., Call]:
-        def traced(batch: Batch, group: Sequence[int], *arguments: Any, **keywords: Any) -> Call:
+    def _printing(self, call: Callable[..., Call]) -> Callable[..., Call]:
+        def printing(batch: Batch, group: Sequence[int], *arguments: Any, **keywords: Any) -> Call:
             made = call(batch, group, *arguments, **keywords)
             outcomes = made.outcomes or list(made.ended.values())
             lines = [self._describe(outcome) for outcome in outcomes[:_MOST_SHOWN] if outcome is not None]
@@ -48,7 +48,7 @@ class TracedStage(LoadedStage):
                 print(f"{self.model.stage}: {' '.join(line.splitlines())}", flush=True)
             return made
 
-        return traced
+        return printing
 
     def _describe(self, outcome: Outcome) -> str:
         if isinstance(outcome, Failure):
