@@ -144,7 +144,7 @@ class Victim:
         self.batches.append(batch := await start_batch(connection, BLUE if number % 2 else RED, number))
         while await batch.is_running(connection):
             stage = await self._chat_stage(2)
-            if stage["wanted_workers"] == 2 == sum(worker["state"] != "loading" for worker in stage["workers"]):
+            if stage["workers_wanted"] == 2 == sum(worker["state"] != "loading" for worker in stage["workers"]):
                 connection.mixes.update(["max_workers", "kill during a batch"])
                 break
             await asyncio.sleep(0.2)
@@ -153,7 +153,7 @@ class Victim:
 
     async def unload(self) -> None:
         """The callers run out of jobs during a fault, so it only has to wait. Their next question loads the stage."""
-        while (stage := await self._chat_stage(1))["workers"] or stage["wanted_workers"]:
+        while (stage := await self._chat_stage(1))["workers"] or stage["workers_wanted"]:
             await asyncio.sleep(0.2)
         self._connection.mixes["unload_after"] += 1
 
