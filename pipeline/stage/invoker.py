@@ -25,7 +25,7 @@ from pipeline.stage.out_of_memory import release_memory
 from pipeline.stage.output_encoding import Encoder
 from pipeline.stage.predictor_errors import delay_of, failure_of, own_traceback
 from pipeline.stage.predictor_import import Model
-from pipeline.stage.running_batch import Admission, RunningBatch
+from pipeline.stage.running_batch import NewcomerTerms, RunningBatch
 from pipeline.stage.stop_check import StopCheck
 from pipeline.stage.streaming import Stream
 from pipeline.stage.validation import Validator
@@ -81,14 +81,14 @@ class Invoker:
         group: Sequence[int],
         batch_size: int,
         chunk_writer: GetChunkWriter | None,
-        admission: Admission | None = None,
+        terms: NewcomerTerms | None = None,
     ) -> Call:
         """Runs the records at those positions. Without `chunk_writer`, chunks go nowhere."""
         # Decoding and encoding can run the user's code too, so they are under its timeout and its blame.
         self._shared_status.begin_call(len(group))
         cpu, checkpoint = self._cpu_clock(), self._worker_files.checkpoint
         try:
-            call = self._call(batch, group, batch_size, chunk_writer, admission)
+            call = self._call(batch, group, batch_size, chunk_writer, terms)
         except (DiskFull, Unavailable) as error:
             call = Call(0.0, storage_error=str(error))
         # A call of several that fails as a whole blames nobody yet: it is made again in halves.
@@ -129,7 +129,7 @@ class Invoker:
         group: Sequence[int],
         batch_size: int,
         chunk_writer: GetChunkWriter | None,
-        admission: Admission | None,
+        terms: NewcomerTerms | None,
     ) -> Call:
         records = batch.records
         if len(group) < len(records):
@@ -152,7 +152,7 @@ class Invoker:
         if is_closing:
             return self._conclude(0.0, records, group, inputs, None)
         if converted or not validator:
-            return self._run(batch, batch_size, chunk_writer, admission, records, group, inputs, params)
+            return self._run(batch, batch_size, chunk_writer, terms, records, group, inputs, params)
         each = list(map(validator.convert, inputs, params(), map(_is_file_as_text, records)))
         fitting = {index: one for index, one in enumerate(each) if isinstance(one, tuple)}
         refused: dict[int, Outcome] = {index: one for index, one in enumerate(each) if not isinstance(one, tuple)}
@@ -163,7 +163,7 @@ class Invoker:
                 chunk_writer().end(group[index], outcome)
         records, group = [records[index] for index in fitting], [group[index] for index in fitting]
         inputs, own_params = map(list, zip(*fitting.values(), strict=True))
-        made = self._run(batch, batch_size, chunk_writer, admission, records, group, inputs, lambda: own_params)
+        made = self._run(batch, batch_size, chunk_writer, terms, records, group, inputs, lambda: own_params)
         return _with_refused(made, list(fitting), refused)
 
     def _decode(self, records: Sequence[Record]) -> list[Any]:
@@ -177,7 +177,7 @@ class Invoker:
         batch: Batch,
         batch_size: int,
         chunk_writer: GetChunkWriter | None,
-        admission: Admission | None,
+        terms: NewcomerTerms | None,
         records: Sequence[Record],
         group: Sequence[int],
         inputs: list[Any],
@@ -190,7 +190,7 @@ class Invoker:
             running = RunningBatch(
                 stream,
                 writer,
-                admission,
+                terms,
                 partial(self._decode_newcomer, self._validators.get(batch.function)),
                 self._shared_status,
             )

@@ -27,7 +27,7 @@ from pipeline.stage.invoker import Call, GetChunkWriter, Invoker
 from pipeline.stage.json_schemas import schemas_of
 from pipeline.stage.output_encoding import Encoder
 from pipeline.stage.predictor_import import Model
-from pipeline.stage.running_batch import Admission
+from pipeline.stage.running_batch import NewcomerTerms
 from pipeline.stage.upstream_health import Upstream
 from pipeline.stage.validation import validators_of
 from pipeline.stage.worker_files import WorkerFiles
@@ -105,8 +105,8 @@ class LoadedStage:
 
         made_already = []
         if admits:
-            admission = None if batch.is_suspect else Admission(batch_size, self._timeout, on_step)
-            first = self._invoker.call(batch, range(len(batch.records)), batch_size, chunk_writer, admission)
+            terms = None if batch.is_suspect else NewcomerTerms(batch_size, self._timeout, on_step)
+            first = self._invoker.call(batch, range(len(batch.records)), batch_size, chunk_writer, terms)
             made_already.append(first)
             if not first.outcomes and chunk_writer().has_joined:
                 # Any input that was still running may be the cause. Several go straight to their halves.

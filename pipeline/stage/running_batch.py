@@ -23,7 +23,7 @@ class Joinable(Protocol):
     def cancelled(self) -> list[int]: ...
 
 
-class Admission(Struct, frozen=True):
+class NewcomerTerms(Struct, frozen=True):
     """The terms on which a call takes newcomers."""
 
     size: int
@@ -41,16 +41,16 @@ class RunningBatch:
         self,
         stream: Stream,
         writer: ChunkWriter | None,
-        admission: Admission | None,
+        terms: NewcomerTerms | None,
         decode: Callable[[Record, bytes], tuple[Any, Any, list[Path]] | Failure | Delay],
         status: SharedStatus,
     ) -> None:
-        """With no `admission`, as for the example or for half of a failed call, nobody joins."""
+        """With no `terms`, as for the example or for half of a failed call, nobody joins."""
         self.inputs: list[Any] = []
         """The newcomers, if the stream keeps its originals."""
         self._stream = stream
         self._writer = writer
-        self._admission = admission
+        self._admission = terms
         self._decode = decode
         self._status = status
         self._claimed: deque[Newcomer] = deque()
@@ -59,13 +59,13 @@ class RunningBatch:
 
     def admit(self, limit: int | None = None) -> list[tuple[int, Any, dict[str, Any]]]:
         """The index, value and params of each new input: enough to fill the batch, and at most `limit`."""
-        stream, writer, admission = self._stream, self._writer, self._admission
+        stream, writer, terms = self._stream, self._writer, self._admission
         if limit is not None:
             check_limit(limit)
-        if writer is None or admission is None or not stream.is_running:
+        if writer is None or terms is None or not stream.is_running:
             return []
-        self._end_overdue(admission)
-        room = max(0, admission.size - len(stream.live))
+        self._end_overdue(terms)
+        room = max(0, terms.size - len(stream.live))
         room = room if limit is None else min(room, operator.index(limit))
         self._claimed += writer.admit(len(stream.live) + room)
         admitted: list[tuple[int, Any, dict[str, Any]]] = []
@@ -99,18 +99,16 @@ class RunningBatch:
         gone, self._overdue = self._overdue + gone, []
         return gone
 
-    def _end_overdue(self, admission: Admission) -> None:
+    def _end_overdue(self, terms: NewcomerTerms) -> None:
         """Each input has its own `timeout`, so the supervisor's bounds only the time from one step to the next."""
         live, now = self._stream.live, time.monotonic()
         if live:
             self._status.call_began_at = now
         # A very long step may be the machine's fault: it was frozen, or the index could not be written.
-        self._clock += min(now - self._stepped_at, admission.timeout / 4)
+        self._clock += min(now - self._stepped_at, terms.timeout / 4)
         self._stepped_at = now
-        admission.on_step()
-        while live and self._clock - live[oldest := next(iter(live))].since > admission.timeout:
-            message = (
-                f"the input was still running {admission.timeout:g} s after it joined a call, which is the timeout"
-            )
+        terms.on_step()
+        while live and self._clock - live[oldest := next(iter(live))].since > terms.timeout:
+            message = f"the input was still running {terms.timeout:g} s after it joined a call, which is the timeout"
             self._stream.end(oldest, Failure(Code.STAGE_TIMEOUT, message))
             self._overdue.append(oldest)
