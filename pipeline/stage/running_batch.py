@@ -50,7 +50,7 @@ class RunningBatch:
         """The newcomers, if the stream keeps its originals."""
         self._stream = stream
         self._writer = writer
-        self._admission = terms
+        self._terms = terms
         self._decode = decode
         self._status = status
         self._claimed: deque[Newcomer] = deque()
@@ -59,7 +59,7 @@ class RunningBatch:
 
     def admit(self, limit: int | None = None) -> list[tuple[int, Any, dict[str, Any]]]:
         """The index, value and params of each new input: enough to fill the batch, and at most `limit`."""
-        stream, writer, terms = self._stream, self._writer, self._admission
+        stream, writer, terms = self._stream, self._writer, self._terms
         if limit is not None:
             check_limit(limit)
         if writer is None or terms is None or not stream.is_running:
@@ -90,8 +90,8 @@ class RunningBatch:
         stream, writer = self._stream, self._writer
         if writer is None:
             return []
-        if self._admission is not None:
-            self._end_overdue(self._admission)
+        if self._terms is not None:
+            self._end_overdue(self._terms)
         writer.look_for_cancels()
         gone = [index for index, one in stream.live.items() if one.position in writer.withdrawn]
         for index in gone:

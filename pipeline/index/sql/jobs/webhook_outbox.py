@@ -25,6 +25,7 @@ _OUTCOMES = {
     "failed": "failed, and is tried again after {1} s: {0}",
     "given_up": "given up: {0}",
 }
+_LOCK_JOB = "SELECT 1 FROM jobs WHERE id = (SELECT job FROM webhooks WHERE id = ?) /* FOR UPDATE */"
 _NOTE_OUTCOME = "UPDATE options SET webhook_outcome = ? WHERE job = (SELECT job FROM webhooks WHERE id = ?)"
 _NO_LONGER_OWING = f"""
 UPDATE jobs SET phase = CASE phase WHEN {OWING} THEN {KEPT} ELSE phase END
@@ -69,6 +70,7 @@ class SqlWebhooks:
         words = _OUTCOMES[outcome].format(encodable(failure or "").replace("\0", " ")[:500], again_in)
         with Transaction(self._db) as tx:
             tx.summary.counters.webhooks[WEBHOOK_OUTCOMES.index(outcome)] += 1
+            tx.db.rows(_LOCK_JOB, (id,))  # First, as a retry does, or the two could deadlock.
             tx.db.rows(_NOTE_OUTCOME, (words, id))
             if again_in is not None:
                 tx.db.rows("UPDATE webhooks SET tries = tries + 1, due = ? WHERE id = ?", (tx.now + again_in, id))
