@@ -8,6 +8,7 @@ from pathlib import Path
 
 from benchmarks.chaos.entries import MIXED
 from benchmarks.chaos.run import run
+from benchmarks.options import prepare_process
 
 
 def main() -> int:
@@ -21,6 +22,7 @@ def main() -> int:
         default=MIXED,
         help="the share of jobs with parts, streams, files, To or Done; default: %(default)s",
     )
+    parser.add_argument("--callers", dest="crowd", type=int, default=768, help="default: %(default)s")
     parser.add_argument("--seed", type=int, default=1, help="default: %(default)s")
     parser.add_argument(
         "--index",
@@ -28,6 +30,7 @@ def main() -> int:
         default="sqlite",
         help="PostgreSQL is restarted, frozen and cut off too",
     )
+    prepare_process()
     with tempfile.TemporaryDirectory(prefix="chaos-") as parent:
         verdict = asyncio.run(run(Path(parent), **vars(parser.parse_args())))
     print(f"{verdict.jobs} jobs in {verdict.seconds:.0f} s: {dict(verdict.statuses)}")

@@ -41,9 +41,12 @@ class Victim:
         proxy_port: int,
         chance: random.Random,
         database: Database | None,
+        quota: int,
     ) -> None:
         def machine(name: str) -> Path:
-            return Path(shutil.copytree(BENCHMARKS / "stages" / "chaos", scratch.parent / name))
+            config = Path(shutil.copytree(BENCHMARKS / "stages" / "chaos", scratch.parent / name), "config.yaml")
+            config.write_text(config.read_text().replace("queued: 40", f"queued: {quota}"))
+            return config.parent
 
         self.done: Counter[str] = Counter()
         self.times: list[tuple[float, float]] = []

@@ -19,7 +19,6 @@ from benchmarks.chaos.programs import Database, Proxy
 from benchmarks.chaos.webhooks import Receiver
 from benchmarks.servers import free_port
 
-CALLERS = 128
 _NO_PROGRESS = 90
 
 
@@ -44,8 +43,12 @@ async def run(
     seed: int,
     index: str = "sqlite",
     mixed: float = MIXED,
+    crowd: int = 128,
 ) -> Verdict:
-    """The seed fixes the jobs and the order of the faults. Where each fault lands is up to the scheduler."""
+    """The seed fixes the jobs and the order of the faults. Where each fault lands is up to the scheduler.
+
+    `crowd` is the number of callers. More make larger batches, and so a quicker run.
+    """
     chance, port, began = random.Random(seed), free_port(), time.monotonic()
     scratch, proxy = parent / "scratch", Proxy(port)
     scratch.mkdir()
@@ -63,9 +66,9 @@ async def run(
         stack.callback(proxy.close)
         await (receiver := Receiver(mixes)).listen()
         stack.callback(receiver.close)
-        victim = Victim(scratch, connect(), proxy, proxy_port, chance, database)
+        victim = Victim(scratch, connect(), proxy, proxy_port, chance, database, quota=crowd * 40 // 128)
         stack.callback(victim.close)
-        callers = [Caller(connect(), scratch, receiver.url, random.Random(chance.random())) for _ in range(CALLERS)]
+        callers = [Caller(connect(), scratch, receiver.url, random.Random(chance.random())) for _ in range(crowd)]
         await _endure(victim, faults, entries, callers)
         await receiver.wait_for(entries, _NO_PROGRESS)
         async with asyncio.timeout(_NO_PROGRESS + jobs / 200):

@@ -5,4 +5,4 @@ webhook_hosts: [127.0.0.1]
 pipelines: {graph: ./graph, chat: ./chat}
 teams:
   red: {keys: [red], share: 3}
-  blue: {keys: [blue], queued: 40}
+  blue: {keys: [blue], queued: 40}  # A run scales it with its callers.
