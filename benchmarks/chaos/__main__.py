@@ -22,7 +22,7 @@ def main() -> int:
         default=MIXED,
         help="the share of jobs with parts, streams, files, To or Done; default: %(default)s",
     )
-    parser.add_argument("--callers", dest="crowd", type=int, default=768, help="default: %(default)s")
+    parser.add_argument("--callers", dest="crowd", type=int, default=512, help="default: %(default)s")
     parser.add_argument("--seed", type=int, default=1, help="default: %(default)s")
     parser.add_argument(
         "--index",

@@ -36,7 +36,7 @@ class Connection:
         """
         body = content if isinstance(content, bytes) else json.dumps(content).encode() if content else b""
         request = head(key, method, path, f"{headers}Content-Length: {len(body)}\r\n") + body
-        is_repeated = False
+        is_repeated, pause = False, 0.1
         while True:
             try:
                 self._streams = self._streams or await asyncio.open_connection(HOST, self.port)
@@ -48,12 +48,12 @@ class Connection:
             else:
                 if status == 429 and key == BLUE:
                     self.mixes["quota"] += 1
-                    await asyncio.sleep(0.2)
                 elif status == 503:
                     is_repeated = True
                 else:
                     return status, reply, is_repeated
-            await asyncio.sleep(0.1)
+            await asyncio.sleep(pause)
+            pause = min(2 * pause, 0.8)
 
     def close(self) -> None:
         if self._streams:

@@ -98,13 +98,20 @@ async def _endure(victim: Victim, count: int, entries: list[Entry], callers: lis
     handed_out = allowed = 0
     step = len(entries) / (count + 1)
     pending = iter(entries)
+    more_allowed = asyncio.Event()
     put_off: deque[tuple[int, Entry]] = deque()
+
+    def allow(jobs: int) -> None:
+        nonlocal allowed
+        allowed = jobs
+        more_allowed.set()
+        more_allowed.clear()
 
     async def work(caller: Caller) -> None:
         nonlocal handed_out
         for entry in pending:
             while entry.number >= allowed:  # Or else the jobs could run out before the faults do.
-                await asyncio.sleep(0.02)
+                await more_allowed.wait()
             handed_out += 1
             await caller.submit(entry)
             if entry.retries and entry.endings and entry.endings[0]["status"] != "succeeded":
@@ -130,11 +137,11 @@ async def _endure(victim: Victim, count: int, entries: list[Entry], callers: lis
     working = asyncio.gather(*map(work, callers))
     with contextlib.suppress(TimeoutError):
         for number, fault in enumerate(victim.faults(count), 1):
-            allowed = round((number + 0.9) * step)
+            allow(round((number + 0.9) * step))
             await reach(number * step)
             async with asyncio.timeout(_NO_PROGRESS):
                 await victim.suffer(fault)
-        allowed = len(entries)
+        allow(len(entries))
         await reach(len(entries))
         await asyncio.wait([working], timeout=_NO_PROGRESS)
     working.cancel()
