@@ -38,6 +38,9 @@ class _TerminalLink(Link):
         if isinstance(event, Notice):
             print(f"{self._stage}: notice: {event.text}", flush=True)
 
+    def quit_if_orphaned(self) -> None:
+        pass
+
     def quit(self, reason: str, status: int = 1, *, error: str = "") -> NoReturn:
         raise PipelineError(error or f"{self._stage} {reason}")
 

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
-from pipeline.core.child_protocol.shared_status import SharedStatus
+from pipeline.core.child_protocol.link import Link
 from pipeline.core.predictor_api import notice
 from pipeline.core.records import Worker
 from pipeline.index.contract import DiskFull, LeaseLost, Queue, Unavailable, Unwritable
@@ -18,7 +18,7 @@ _T = TypeVar("_T")
 
 
 class Lease:
-    def __init__(self, queue: Queue, worker: Worker, shared_status: SharedStatus) -> None:
+    def __init__(self, queue: Queue, worker: Worker, link: Link) -> None:
         self.worker = worker
         self.is_valid = False
         """It is registered, and holds nothing that it does not know of."""
@@ -26,7 +26,7 @@ class Lease:
         self._load_seconds: float | None = None
         self._schemas: bytes | None = None
         self._are_schemas_stored = False
-        self._shared_status = shared_status
+        self._link = link
         self._last_reported: str | None = None
 
     def update(self, **fields: Any) -> None:
@@ -51,6 +51,7 @@ class Lease:
 
     def renew(self) -> None:
         """Gives back all that it held."""
+        self._link.quit_if_orphaned()  # Or the next supervisor would vouch for it, and never see it end.
         self.queue.register(self.worker, None if self._are_schemas_stored else self._schemas)
         self.is_valid, self._are_schemas_stored, self._last_reported = True, True, None
 
@@ -65,7 +66,7 @@ class Lease:
                 notice(f"holding its work until {until}: {error}")
             else:
                 print(f"joining again: {error}", file=sys.stderr)
-        self._shared_status.beat()
+        self._link.shared_status.beat()
         time.sleep(_PAUSE)
 
     def keep_trying(self, operation: Callable[[], _T]) -> _T:

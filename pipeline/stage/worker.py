@@ -44,7 +44,7 @@ class WorkerLoop:
             supervisor=spec.supervisor,
             version=spec.version,
         )
-        self._lease = lease = Lease(queue, me, link.shared_status)
+        self._lease = lease = Lease(queue, me, link)
         lease.keep_trying(lambda: None)
         predictor_api.listeners.append(lambda text: link.send(Notice(encodable(text)[:_LONGEST_NOTICE])))
         config = spec.stage_config

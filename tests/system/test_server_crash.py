@@ -4,6 +4,7 @@ import sqlite3
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 
 from tests.served import ECHO, is_gone, run_command, until
@@ -146,3 +147,30 @@ def test_a_changed_list_of_stages_is_refused_until_the_unfinished_jobs_are_dealt
     assert [(error["stage"], error["code"]) for error in server.job(id)["errors"]] == [("predictor_1", "cancelled")]
     assert server.http.post(f"/jobs/{id}/retry").status_code == 409
     assert server.predict(["new"])["outputs"] == ["new|1"]
+
+
+FIRST_WORKER_WAITS = """
+import os, sys, time
+if "worker_process" in sys.argv:
+    open(f"{__file__}.{os.getpid()}", "w").close()
+    while not os.path.exists(f"{__file__}.go"):
+        time.sleep(0.01)
+"""
+
+
+def test_a_starting_worker_that_outlives_its_server_does_not_register_with_the_next(serve, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(FIRST_WORKER_WAITS)
+    first = serve(ECHO, env={"PYTHONPATH": str(tmp_path)}, ready=False)
+    [mark] = until(lambda: list(tmp_path.glob("sitecustomize.py.*")), "the worker")
+    orphan = psutil.Process(int(mark.suffix[1:]))
+    try:
+        others = [own for own in first.tree() if own != orphan]
+        for process in sorted(others, key=lambda own: own.name() != "sh"):  # First those that would take it along.
+            process.kill()
+        first.process.wait()
+        server = serve()
+    finally:
+        (tmp_path / "sitecustomize.py.go").touch()
+    until(lambda: is_gone(orphan), "the orphan to end")
+
+    assert [worker["pid"] == orphan.pid for worker in server.stages()[0]["workers"]] == [False]

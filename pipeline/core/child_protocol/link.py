@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import select
 import signal
 import sys
 import threading
@@ -61,6 +62,11 @@ class Link:
     def send(self, event: Event) -> None:
         with self._sending, open(self._events, "wb", closefd=False) as pipe:
             pipe.write(msgspec.json.encode(event) + b"\n")
+
+    def quit_if_orphaned(self) -> None:
+        (pipe := select.poll()).register(self._events, select.POLLHUP)  # It also reports that the reader is gone.
+        if pipe.poll(0):
+            os._exit(1)
 
     def report_failure(self, what: str, error: BaseException | None) -> None:
         """For a thread or a task that nobody waits for, and which would otherwise end in silence."""
