@@ -49,6 +49,7 @@ class Victim:
             return config.parent
 
         self.done: Counter[str] = Counter()
+        self.latest = ""
         self.times: list[tuple[float, float]] = []
         """When each fault began and ended."""
         self.batches: list[Batch] = []
@@ -94,10 +95,10 @@ class Victim:
     async def suffer(self, fault: Fault) -> None:
         for program in self._programs:
             program.check()
-        began = time.monotonic()
+        began, self.latest = time.monotonic(), fault.__name__.replace("_", " ")
         await fault()
         self.times.append((began, time.monotonic()))
-        self.done[fault.__name__.replace("_", " ")] += 1
+        self.done[self.latest] += 1
 
     async def kill_worker(self) -> None:
         send(await self._one(self._chance.choice(self._programs), "worker_process"), signal.SIGKILL)

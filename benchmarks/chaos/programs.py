@@ -26,7 +26,10 @@ class Program:
 
     def check(self) -> None:
         if self.process.poll() is not None:
-            raise AssertionError(f"the {self._name} exited by itself:\n{self._log.read_text()[-2000:]}")
+            raise AssertionError(f"the {self._name} exited by itself:\n{self.log_tail()}")
+
+    def log_tail(self) -> str:
+        return self._log.read_text()[-4000:]
 
     async def restart(self) -> None:
         while self.process.poll() is None:

@@ -75,7 +75,9 @@ async def run(
             wrongs, examples = await audit(entries, callers, [judge, receiver.judge, victim.editions.judge])
             for batch in victim.batches:
                 wrongs += await batch.judge(connect())
-    wrongs += Counter({"faults not carried out": faults - victim.done.total()})
+    if left := faults - victim.done.total():
+        wrongs["faults not carried out"] = left
+        examples.append(f"it gave up at `{victim.latest}`, and the server's log ends:\n{victim.server.log_tail()}")
     wrongs += judge_rate(_notes(scratch / "rated calls"), mixes)
     if repeated := repeated_joins(joins := _notes(scratch / "joins"), entries, victim.times):
         wrongs["join ran twice"] = len(repeated)
