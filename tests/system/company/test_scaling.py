@@ -97,10 +97,8 @@ def test_an_unloaded_stage_stays_ready_and_loads_once_for_many_callers(serve):
     )
     assert [server.http.get(path).status_code for path in ("/health/ready", "/health")] == [200, 200]
     until(lambda: len(server.tree()) == 3, "only the supervisor, and the HTTP process with its guard")
-    assert (server.metric("pipeline_workers_wanted"), server.http.get("/stages").json()["bottleneck"]["kind"]) == (
-        0,
-        "idle",
-    )
+    until(lambda: server.metric("pipeline_workers_wanted") == 0, "the HTTP process to hear that none is wanted")
+    assert server.http.get("/stages").json()["bottleneck"]["kind"] == "idle"
     before = len(server.notes("calls"))
     with ThreadPoolExecutor(12) as pool:
         assert list(pool.map(lambda value: server.predict([value])["outputs"], range(12))) == [
