@@ -65,7 +65,8 @@ class SlotWatcher(ABC):
     def stop_child(self, child: Child) -> None:
         """Lets the child finish what it is doing, unless that is loading."""
         child.order(Order.STOP)
-        if not child.is_ready or child.status.is_on_standby:
+        # A worker may be in its first call before its Ready has been read.
+        if not (child.is_ready or child.status.is_serving) or child.status.is_on_standby:
             child.kill()
 
     def kill_children(self) -> None:
