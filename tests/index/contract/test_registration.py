@@ -10,6 +10,7 @@ from pipeline.core.jobs import DatedNotice, Options, Sample
 from pipeline.core.records import Example, Worker
 from pipeline.core.states import Cause, Loss
 from pipeline.index.contract import LeaseLost
+from tests import postgres
 from tests.index.rig import Take, stages, values
 from tests.served import PATIENCE
 
@@ -58,12 +59,13 @@ def test_a_gateways_name_stands_for_its_workers_alone(rig):
         rig.index.heartbeat(workers[0])
 
 
-def test_a_stages_bell_is_readable_once_there_is_work(rig):
+def test_a_stages_wakeup_is_readable_once_there_is_work(rig):
     with contextlib.closing(rig.connect()) as other:
         wakeup = other.wakeup(1)
         other.wait(Worker("listener", 1, 1, "host", "cpu"), 0)
         rig.submit(b"a")
-        assert not select.select([wakeup], [], [], 0)[0]
+        if not postgres.IS_POOLED:  # Behind a pooler a timer wakes every stage, since nothing can be heard.
+            assert not select.select([wakeup], [], [], 0)[0]
         rig.run(0)
         assert select.select([wakeup], [], [], PATIENCE)[0]
 
