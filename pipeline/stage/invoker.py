@@ -120,7 +120,7 @@ class Invoker:
         except SystemExit:
             raise
         except BaseException as error:
-            print(f"finalize failed: {own_traceback(error)}", file=sys.stderr)
+            sys.stderr.write(f"finalize failed: {own_traceback(error)}\n")
         self._shared_status.end_call(time.process_time() - cpu)
 
     def _call(

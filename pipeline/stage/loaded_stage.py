@@ -246,7 +246,8 @@ class LoadedStage:
             return
         skipped = f" (and {unlogged} failures were not logged)" if unlogged else ""
         details = failure.traceback if "\n" in failure.traceback else failure.message
-        print(f"{opening} with {failure.code}{skipped}: {details}", file=sys.stderr)
+        # One write, or the supervisor could read the last line apart from the rest.
+        sys.stderr.write(f"{opening} with {failure.code}{skipped}: {details}\n")
 
 
 def _as_batch(values: Sequence[Encoded], params: bytes) -> Batch:
