@@ -9,10 +9,12 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+from pipeline.core.bottleneck import Finding, find_bottleneck
 from pipeline.core.child_protocol.link import Link
 from pipeline.core.child_protocol.shared_status import Order
 from pipeline.core.child_protocol.specs import ServedPipeline
 from pipeline.core.config import Config
+from pipeline.core.counters import Snapshot
 from pipeline.http.auth import Caller
 from pipeline.http.delivery.job_watcher import JobWatcher
 from pipeline.http.request.body_reader import BodyReader
@@ -103,6 +105,9 @@ class Service:
         self.served = served
         if not served.is_resting:
             self._awake.set()
+
+    def bottleneck(self, snapshot: Snapshot) -> Finding:
+        return find_bottleneck(snapshot.stages, self.config.stages, self.served.on_demand, self.config.listed_as)
 
     def note_request(self) -> None:
         if self.served.is_resting:

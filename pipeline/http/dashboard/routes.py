@@ -9,7 +9,6 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from pipeline.core.bottleneck import find_bottleneck
 from pipeline.core.errors import PipelineError
 from pipeline.core.graph import Graph
 from pipeline.core.jobs import ENDINGS
@@ -59,9 +58,7 @@ class DashboardRoutes:
             started_at=self._started_at,
             is_draining=service.is_draining,
             trouble=await storage_failure(service),
-            finding=find_bottleneck(
-                snapshot.stages, service.config.stages, service.served.on_demand, service.config.listed_as
-            ),
+            finding=service.bottleneck(snapshot),
             stages=[
                 views.stage_view(stage, self._graph.after(at), service.served.on_demand)
                 for at, stage in enumerate(snapshot.stages)

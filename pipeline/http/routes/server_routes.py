@@ -11,7 +11,6 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from pipeline.core.bottleneck import find_bottleneck
 from pipeline.core.child_protocol.specs import ServedPipeline
 from pipeline.core.counters import Snapshot
 from pipeline.core.errors import PipelineError
@@ -111,9 +110,7 @@ def _described(service: Service, snapshot: Snapshot) -> PipelineReply:
     state: State = "ready" if workers else "unloaded"
     if service.is_draining or status.lacking_stages(service, workers):
         state = "draining" if service.is_draining else "loading"
-    finding = find_bottleneck(
-        snapshot.stages, service.config.stages, service.served.on_demand, service.config.listed_as
-    )
+    finding = service.bottleneck(snapshot)
     jobs = {str(ending): snapshot.counters.jobs[own] for own, ending in ENDINGS.items()}
     unfinished = sum(snapshot.unfinished.values())
     return PipelineReply(

@@ -7,7 +7,7 @@ from msgspec import Meta, Struct
 from starlette.requests import Request
 from starlette.responses import Response
 
-from pipeline.core.bottleneck import Finding, find_bottleneck
+from pipeline.core.bottleneck import Finding
 from pipeline.core.counters import StageSnapshot
 from pipeline.core.graph import Graph
 from pipeline.core.jobs import ENDINGS
@@ -70,9 +70,7 @@ class Health(Struct):
 
 async def stages(service: Service, request: Request) -> Response:
     snapshot = await service.slow_reads.do(lambda jobs: jobs.snapshot())
-    bottleneck = find_bottleneck(
-        snapshot.stages, service.config.stages, service.served.on_demand, service.config.listed_as
-    )
+    bottleneck = service.bottleneck(snapshot)
     graph = Graph(service.config.stages)
     replies = [_stage_reply(service, stage, graph.after(at)) for at, stage in enumerate(snapshot.stages)]
     return json_response(StagesReply(replies, bottleneck))
