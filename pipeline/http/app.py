@@ -39,6 +39,8 @@ class Dispatcher:
     def __init__(self, pipelines: Pipelines) -> None:
         self._pipelines = pipelines
         self._prefix = pipelines.spec.config.root_path
+        self._lookalikes = tuple(path for path in openai_paths.ROUTES if path.startswith(self._prefix + "/"))
+        """With a prefix such as /v1, these routes begin with it even after a proxy has stripped it."""
 
     @cached_property
     def _router(self) -> Router:
@@ -69,8 +71,8 @@ class Dispatcher:
 
     def _split(self, path: str) -> tuple[str | None, str]:
         """The pipeline's name, or None for a route of the whole server, and the rest of the path."""
-        if self._prefix and path.startswith(self._prefix + "/"):  # Some proxies strip it, and some do not.
-            path = path.removeprefix(self._prefix)
+        if self._prefix and path.startswith(self._prefix + "/") and not path.startswith(self._lookalikes):
+            path = path.removeprefix(self._prefix)  # Some proxies strip it, and some do not.
         if path.startswith(openai_paths.PREFIXES):
             return None, path
         if self._pipelines.is_lone:

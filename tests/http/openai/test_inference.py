@@ -34,6 +34,16 @@ def test_a_lone_pipeline_answers_to_any_name_and_lists_its_own(serve):
     assert server.predict(["abc"])["outputs"] == [[3, 4, 12]]
 
 
+@pytest.mark.parametrize("root", ["/v1", pytest.param("/v1/models/small", marks=pytest.mark.slow)])
+def test_a_root_path_that_begins_like_these_routes_hides_none_whether_or_not_a_proxy_strips_it(serve, root):
+    server = serve(EMBEDDINGS, config={"task": "embeddings", "root_path": root})
+    for prefix in (root, ""):
+        url = f"http://127.0.0.1:{server.http.base_url.port}{prefix}"
+        assert server.http.post(f"{url}/v1/embeddings", json={"input": "abc"}).json()["object"] == "list"
+        assert server.http.get(f"{url}/v1/batches").json()["data"] == []
+        assert server.http.post(f"{url}/predict", json={"inputs": ["abc"]}).json()["outputs"] == [[3, 4, 12]]
+
+
 def test_without_a_task_the_refusal_says_to_set_one(serve):
     with client_of(serve(ECHO)) as client:
         assert list(client.models.list()) == []

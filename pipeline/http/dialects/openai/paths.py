@@ -9,4 +9,6 @@ PATHS: dict[ModelTask, str] = {
     "rerank": "/v1/rerank",
     "transcription": "/v1/audio/transcriptions",
 }
+ROUTES = (*PATHS.values(), "/v2/rerank", "/v1/models", "/v1/files", "/v1/batches")
+"""How the path of each begins."""
 NAMES = "models, embeddings, chat/completions, rerank, audio/transcriptions, files and batches"
