@@ -93,6 +93,13 @@ def test_a_batch_of_several_jobs_links_to_each_and_a_failure_tells_nothing_of_it
     assert b"private words" not in b"".join(collector.bodies)
 
 
+def test_an_input_that_fails_in_the_middle_of_a_stream_marks_its_run(serve, collector):
+    source = "def predictor(inputs):\n    yield 0, 'chunk'\n    yield 0, KeyError()\n    yield 1, 'chunk'\n"
+    serve(source, config={"stages": {"default": {"batch_size": 2}}}, env=collector.env).predict([1, 2])
+    [run] = named(collector, "run predictor_1")
+    assert attributes(run)["error.type"] == "predictor_error"
+
+
 @pytest.mark.slow
 def test_a_malformed_traceparent_is_ignored_and_an_unsampled_one_is_heeded(serve, collector):
     server = serve(OWN_SPANS.format(kind="def"), env=collector.env)

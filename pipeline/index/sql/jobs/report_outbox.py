@@ -10,8 +10,7 @@ from collections.abc import Mapping
 import msgspec
 
 from pipeline.core.job_records import LoggedJob, LoggedJobs
-from pipeline.core.records import Batch, Record, Report, Worker
-from pipeline.core.states import Failure
+from pipeline.core.records import Batch, Record, Worker
 from pipeline.core.traces import StageRun, Traced, decode_trace
 from pipeline.index.sql.database import Database, Reading
 
@@ -29,17 +28,18 @@ def add(db: Database, report: Traced | LoggedJobs) -> None:
     db.rows("INSERT INTO reports (content) VALUES (?)", (msgspec.msgpack.encode(report),))
 
 
-def add_runs(db: Database, now: float, worker: Worker, batch: Batch, report: Report) -> None:
+def add_runs(db: Database, now: float, worker: Worker, batch: Batch, seconds: float, errors: Mapping[int, str]) -> None:
+    """`errors` has the codes of those that failed, by record."""
     traces, to_unix, stage = batch.traces or {}, time.time() - now, db.graph.names[worker.stage]
-    by_job: dict[int, list[tuple[Record, str]]] = defaultdict(list)
-    for record, outcome in zip(batch.records, report.outcomes, strict=True):
+    by_job: dict[int, list[Record]] = defaultdict(list)
+    for record in batch.records:
         if record.job in traces:
-            by_job[record.job].append((record, outcome.code if isinstance(outcome, Failure) else ""))
-    began = max(batch.claimed_at, now - report.seconds)
+            by_job[record.job].append(record)
+    began = max(batch.claimed_at, now - seconds)
     for job, own in by_job.items():
-        times = (to_unix + at for at in (min(began, *(record.since for record, _ in own)), began, max(began, now)))
+        times = (to_unix + at for at in (min(began, *(record.since for record in own)), began, max(began, now)))
         came_at, began_at, ended_at = times
-        error = next((code for _, code in own if code), "")
+        error = next(filter(None, (errors.get(record.id) for record in own)), "")
         sizes = len(own), len(batch.records)
         trace = decode_trace(traces[job])
         add(db, StageRun(trace, stage, batch.number, worker.name, came_at, began_at, ended_at, *sizes, error))

@@ -24,8 +24,8 @@ class ChunkSenders:
         self.batch = batch
         self.sent: Counter[int] = Counter()
         """By position, the bytes of chunks. They are counted only where there is a limit."""
-        self.ended: set[int] = set()
-        """The records whose outcomes were kept while the batch ran on."""
+        self.ended: dict[int, str] = {}
+        """The records whose outcomes were kept while the batch ran on, each with its error's code if it failed."""
         self._known: dict[int, tuple[str, tuple[int, int, bytes, int]]] = {}
 
     def add(self, tx: Transaction, chunks: Sequence[Chunk], held: Collection[int]) -> None:

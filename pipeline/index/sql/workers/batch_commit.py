@@ -51,9 +51,10 @@ class BatchCommit:
         self._placed = None if self.all_move_on else self._place(db.records_a_step(self._stage))
 
     @property
-    def ending(self) -> set[int]:
-        """The records that have an outcome."""
-        return {r.id for r, outcome in zip(self._records, self._report.outcomes, strict=True) if outcome is not None}
+    def ending(self) -> dict[int, str]:
+        """The records that have an outcome, each with its error's code if it failed."""
+        pairs = zip(self._records, self._report.outcomes, strict=True)
+        return {r.id: own.code if isinstance(own, Failure) else "" for r, own in pairs if own is not None}
 
     def prepare(self, tx: Transaction) -> None:
         """Takes the locks and asks for the rows that `apply` will need, so that one round trip brings them all."""

@@ -147,9 +147,9 @@ class SqlQueue:
             senders.add(tx, chunks, held)
             tx.summary_changed = commit is not None
             if commit is not None:
-                ending = commit.ending & held
-                commit.attach_files(tx, held - ending)
-                db.claims.withdraw(ending)
+                ending = {id: error for id, error in commit.ending.items() if id in held}
+                commit.attach_files(tx, held - ending.keys())
+                db.claims.withdraw(set(ending))
                 commit.apply(tx, ending)
                 senders.ended |= ending
         self._senders[worker.name, batch.number] = senders
@@ -211,12 +211,13 @@ class SqlQueue:
             self._count_up_time(tx, worker)
         held: list[int] = []
         for (batch, report), own, waits in zip(finished, closed, commit.waits, strict=True):
-            self._senders.pop((worker.name, batch.number), None)
+            senders = self._senders.pop((worker.name, batch.number), None)
             held += own or ()
             if own is not None and (report.seconds or any(outcome is not None for outcome in report.outcomes)):
                 tx.summary.counters.stages[worker.stage].add_batch(waits, report.seconds)
                 if batch.traces:
-                    report_outbox.add_runs(tx.db, tx.now, worker, batch, report)
+                    errors = commit.ending | (senders.ended if senders else {})
+                    report_outbox.add_runs(tx.db, tx.now, worker, batch, report.seconds, errors)
                 fair_shares.count_time(tx.summary.counters, batch.records, report.seconds)
         if closed[0] is None and self._in_doubt[0] == finished[0][0].number and not held:
             return self._in_doubt[1]
