@@ -42,23 +42,22 @@ def _run_together(workload: Workload, entries: Sequence[Entry], seconds: int, re
             for entry in row:
                 with entry.voided_by_errors():
                     trials.check(lineup.server_for(entry), workload)
-            for repeat in range(repeats):
-                # The order alternates, so that a drift in the machine's speed favours nobody.
-                for entry in reversed(row) if repeat % 2 else row:
-                    if entry.error is None:
-                        with entry.voided_by_errors():
-                            _take_turn(lineup.server_for(entry), workload, entry, seconds, warm_up)
+            trials.in_turns(row, lambda entry: _take_turn(lineup, workload, entry, seconds, warm_up), repeats)
             for entry in row:
                 if entry.error is not None:
                     progress(f"{entry}: void: {entry.error}")
                     lineup.stop(entry.server)
 
 
-def _take_turn(server: Server, workload: Workload, entry: Entry, seconds: int, warm_up: int) -> None:
-    if not entry.trials:
-        trials.warm_up(server, workload, entry.callers, warm_up)
-    entry.trials.append(trials.measure(server, workload, entry.callers, seconds))
-    progress(f"{entry}: {entry.trials[-1].jobs_per_second:,.0f}/s")
+def _take_turn(lineup: "_Lineup", workload: Workload, entry: Entry, seconds: int, warm_up: int) -> None:
+    if entry.error is not None:
+        return
+    with entry.voided_by_errors():
+        server = lineup.server_for(entry)
+        if not entry.trials:
+            trials.warm_up(server, workload, entry.callers, warm_up)
+        entry.trials.append(trials.measure(server, workload, entry.callers, seconds))
+        progress(f"{entry}: {entry.trials[-1].jobs_per_second:,.0f}/s")
 
 
 class _Lineup:

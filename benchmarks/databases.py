@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from multiprocessing import get_context
 from typing import Any
 from urllib.parse import urlsplit
@@ -92,13 +93,11 @@ def pipelines(fresh: IndexMaker, flags: argparse.Namespace) -> Section:
             for callers in flags.callers:
                 for server in (first, second):
                     trials.warm_up(server, workload, callers)
-                runs = [
-                    [trials.measure(server, workload, callers, flags.seconds) for server in (first, second)]
-                    for _ in range(flags.repeats)
-                ]
-                sqlite, postgres = map(trials.median, zip(*runs, strict=True))
+                measure = partial(trials.measure, workload=workload, callers=callers, seconds=flags.seconds)
+                runs = trials.in_turns([first, second], measure, flags.repeats)
+                sqlite, postgres = map(trials.median, runs)
                 share = postgres.jobs_per_second / sqlite.jobs_per_second
-                rates = [report.spread([trial.jobs_per_second for trial in own]) for own in zip(*runs, strict=True)]
+                rates = [report.spread([trial.jobs_per_second for trial in own]) for own in runs]
                 figures = *rates, share, sqlite.p50_ms, postgres.p50_ms
                 rows.append([workload.name, callers, *figures])
                 progress(f"{workload.name}, {callers} callers: PostgreSQL gives {share:.2f} of SQLite's rate")

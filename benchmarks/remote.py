@@ -3,6 +3,7 @@
 import contextlib
 import sys
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 from benchmarks import options, report, servers, trials
 from benchmarks.report import table
@@ -47,12 +48,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
             "20 ms, --ahead 0": stack.enter_context(with_remote_worker(workload, 20, 0)),
         }
         for callers in flags.callers:
-            runs: dict[str, list[trials.Trial]] = {name: [] for name in running}
             for server in running.values():
                 trials.warm_up(server, workload, callers)
-            for _ in range(flags.repeats):
-                for name, server in running.items():
-                    runs[name].append(trials.measure(server, workload, callers, flags.seconds))
+            measure = partial(trials.measure, workload=workload, callers=callers, seconds=flags.seconds)
+            runs = dict(zip(running, trials.in_turns([*running.values()], measure, flags.repeats), strict=True))
             local = trials.median(runs["local"]).jobs_per_second
             for name, trial in zip(runs, map(trials.median, runs.values()), strict=True):
                 share = f"{trial.jobs_per_second / local:.0%}"

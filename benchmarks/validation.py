@@ -5,8 +5,9 @@ import json
 import statistics
 import sys
 from collections.abc import Sequence
+from functools import partial
 
-from benchmarks import options, report, wrk
+from benchmarks import options, report, trials, wrk
 from benchmarks.client import Client, drive
 from benchmarks.features import PATIENCE, Row, serving
 from benchmarks.servers import Server, ServerError
@@ -29,6 +30,13 @@ def _with_jobs_of(server: Server, count: int, arrives_as: str) -> Server:
     return dataclasses.replace(server, dialect=dialect)
 
 
+def _rate(count: int, side: tuple[Server, str]) -> float:
+    server, arrives_as = side
+    load = wrk.run(_with_jobs_of(server, count, arrives_as), [RECORD], CALLERS, 1)
+    _with_jobs_of(server, count, arrives_as)  # It waits behind the jobs that wrk abandoned.
+    return count * load.jobs_per_second
+
+
 def compare(kind: str, counts: Sequence[int], repeats: int) -> list[Row]:
     def settings(validates: bool) -> dict[str, str]:
         return {"RECORD": kind, "PIPELINE_STAGES_DEFAULT_VALIDATE": json.dumps(validates)}
@@ -36,15 +44,8 @@ def compare(kind: str, counts: Sequence[int], repeats: int) -> list[Row]:
     rows: list[Row] = []
     with serving("typed", settings(False)) as plain, serving("typed", settings(True)) as checking:
         for count in counts:
-            rates: dict[str, list[float]] = {"dict": [], "Review": []}
-            turns = [(plain, "dict"), (checking, "Review")]
-            for _ in range(1 + repeats):  # The first is the warm-up.
-                for server, arrives_as in turns:
-                    load = wrk.run(_with_jobs_of(server, count, arrives_as), [RECORD], CALLERS, 1)
-                    rates[arrives_as].append(count * load.jobs_per_second)
-                    _with_jobs_of(server, count, arrives_as)  # It waits behind the jobs that wrk abandoned.
-                turns.reverse()
-            off, on = rates["dict"][1:], rates["Review"][1:]
+            both = trials.in_turns([(plain, "dict"), (checking, "Review")], partial(_rate, count), 1 + repeats)
+            off, on = (rates[1:] for rates in both)  # The first is the warm-up.
             shares = [100 * after / before for before, after in zip(off, on, strict=True)]
             verdict = "met" if 100 - statistics.median(shares) < TARGET_PERCENT else "missed"
             rows.append([kind, count, statistics.median(off), statistics.median(on), report.spread(shares), verdict])
