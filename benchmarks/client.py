@@ -56,7 +56,7 @@ class Client:
             reader, writer = await self._connection()
             try:
                 writer.write(head.encode() + body)
-                status, reply = await read_response(reader)
+                status, reply = await read_response(reader, writer)
             except BaseException:
                 writer.close()
                 raise
@@ -69,20 +69,25 @@ class Client:
         # Only the newest is looked at. Closing all the stale ones at once would stall both sides for tens of ms.
         if self._idle:
             reader, writer, since = self._idle.pop()
-            if time.monotonic() - since < STALE_SECONDS and not reader.at_eof():
+            if time.monotonic() - since < STALE_SECONDS and not (reader.at_eof() or writer.is_closing()):
                 return reader, writer
             writer.close()
         return await asyncio.open_connection(HOST, self._server.port)
 
 
-async def read_response(reader: asyncio.StreamReader) -> tuple[int, bytes]:
+async def read_response(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> tuple[int, bytes]:
+    """It closes the connection if the server says that this response is its last."""
     head = (await reader.readuntil(b"\r\n\r\n")).lower()
     _, found, rest = head.partition(b"\r\ncontent-length:")
     if found:
-        return int(head[9:12]), await reader.readexactly(int(rest[: rest.index(b"\r")]))
-    if b"\r\ntransfer-encoding: chunked" not in head:
+        body = await reader.readexactly(int(rest[: rest.index(b"\r")]))
+    elif b"\r\ntransfer-encoding: chunked" in head:
+        body = b"".join([chunk async for chunk in read_chunks(reader)])
+    else:
         raise ServerError(f"a response has no Content-Length: {head[:200]!r}")
-    return int(head[9:12]), b"".join([chunk async for chunk in read_chunks(reader)])
+    if b"\r\nconnection: close" in head:
+        writer.close()
+    return int(head[9:12]), body
 
 
 async def read_chunks(reader: asyncio.StreamReader) -> AsyncIterator[bytes]:

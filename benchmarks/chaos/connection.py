@@ -41,7 +41,7 @@ class Connection:
             try:
                 self._streams = self._streams or await asyncio.open_connection(HOST, self.port)
                 self._streams[1].write(request)
-                status, reply = await read_response(self._streams[0])
+                status, reply = await read_response(*self._streams)
             except (OSError, EOFError, RuntimeError):
                 self.close()
                 is_repeated = True
