@@ -58,16 +58,23 @@ async def _read_stream(server: Server, steps: int, pause: float) -> list[tuple[f
     return times
 
 
-def streams(count: int, steps: int, pause: float) -> list[Row]:
+def time_streams(
+    count: int, steps: int, pause: float, settings: Mapping[str, str] | None = None
+) -> tuple[float, float]:
+    """A chunk's median delay in milliseconds, and chunks a second."""
+
     async def read_all(server: Server) -> list[list[tuple[float, float]]]:
         return await asyncio.gather(*(_read_stream(server, steps, pause) for _ in range(count)))
 
     one_batch = {"PIPELINE_STAGES_DEFAULT_BATCH_SIZE": str(count), "PIPELINE_STAGES_DEFAULT_MAX_WAIT": "10"}
-    with serving("streaming", one_batch) as server:
+    with serving("streaming", {**one_batch, **(settings or {})}) as server:
         times = list(itertools.chain(*drive(read_all(server), PATIENCE)))
     rate = len(times) / (max(came for _, came in times) - min(made for made, _ in times))
-    name = f"{count} at once, a step of {pause * 1000:g} ms"
-    delay = 1000 * statistics.median(came - made for made, came in times)
+    return 1000 * statistics.median(came - made for made, came in times), rate
+
+
+def streams(count: int, steps: int, pause: float) -> list[Row]:
+    name, (delay, rate) = f"{count} at once, a step of {pause * 1000:g} ms", time_streams(count, steps, pause)
     return [[f"Streams, {name}: a chunk's delay, median", "ms", delay], [f"Streams, {name}", "chunks/s", rate]]
 
 

@@ -1,4 +1,4 @@
-"""This checkout against an earlier commit, on a chain with no settings: its rate, its start time and its memory."""
+"""This checkout against an earlier commit, on a chain with no settings: its rate, start time, memory and streams."""
 
 import argparse
 import compileall
@@ -7,10 +7,11 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
+from functools import partial
 from operator import attrgetter, truediv
 from pathlib import Path
 
-from benchmarks import options, report, servers, trials
+from benchmarks import features, options, report, servers, trials
 from benchmarks.places import REPOSITORY
 from benchmarks.report import progress, spread
 from benchmarks.workloads import NO_OP, WORKLOADS, Workload, scratch_copy
@@ -61,6 +62,15 @@ def at_rest(roots: Sequence[Path], turns: int) -> Iterator[list[str]]:
         yield row(name, *[[figures[at] for figures in own] for own in both])
 
 
+def streaming(roots: Sequence[Path], turns: int) -> Iterator[list[str]]:
+    for count, steps, pause in ((1, 100, 0.01), (64, 100, 0.01), (64, 1000, 0)):
+        measure = partial(features.time_streams, count, steps, pause)
+        both = trials.in_turns([{"PYTHONPATH": str(root)} for root in roots], measure, turns)
+        for at, name in enumerate(["a chunk's delay in ms", "chunks a second"]):
+            what = f"{count} streams with steps of {1000 * pause:g} ms: {name}"
+            yield row(what, *[[figures[at] for figures in own] for own in both])
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = options.parser("release", __doc__)
     options.add_workloads(parser, list(WORKLOADS))
@@ -74,7 +84,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         roots = earlier, REPOSITORY
         for root in roots:
             compileall.compile_dir(root / "pipeline", quiet=1)
-        rows = list(at_rest(roots, flags.turns))
+        rows = [*at_rest(roots, flags.turns), *streaming(roots, flags.turns)]
         for name in flags.workloads:
             rows += under_load(roots, WORKLOADS[name], flags)
     report.save(flags.name, report.table(["Figure", flags.commit, "Now", "Ratio, turn by turn"], rows), rows)

@@ -169,6 +169,9 @@ class PipelinedQueue(Queue, Protocol):
     def hand_in(self, batch: Batch, report: Report, *, confirms: bool = False) -> Collection[int]:
         """As `finish`, but it leaves the next batch to `wait`. Only if it `confirms` does it say what was committed."""
 
+    def defer(self, batch: Batch, chunk: Chunk) -> None:
+        """Sends it with the batch's next `emit`, or in a few milliseconds. An `emit` must precede the batch's end."""
+
     def admit(self, batch: Batch, places: int) -> list[Batch]:
         """What has been claimed to join that batch's call, which wants to hold `places` inputs. 0 ends that."""
 

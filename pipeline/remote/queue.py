@@ -4,6 +4,7 @@ A worker waits for an answer only when it has nothing else to do, or needs what 
 requests in order and checks the worker's lease for each, so one that goes unanswered is never half done.
 """
 
+import contextlib
 import time
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -17,6 +18,7 @@ from pipeline.core.child_protocol.specs import WorkerSpec
 from pipeline.core.file_references import File
 from pipeline.core.records import Batch, Chunk, Example, Idle, Report, Worker
 from pipeline.index.contract import LeaseLost, Unavailable
+from pipeline.remote.deferred_chunks import DeferredChunks
 from pipeline.remote.files import RemoteFiles, pieces_of
 from pipeline.remote.protocol import messages as wire
 from pipeline.remote.protocol.frames import Buffer, frames_of
@@ -75,6 +77,7 @@ class RemoteQueue:
         self._copies: dict[int, list[str]] = {}
         """The files that came with each batch."""
         self._held: dict[int, Collection[int]] = {}
+        self._deferred = DeferredChunks(self._send_deferred)
         self._example: Example | None = None
         self._is_woken = self._has_sent_profile = self._is_asking = False
 
@@ -89,9 +92,11 @@ class RemoteQueue:
     def register(self, worker: Worker, schemas: bytes | None = None) -> None:
         self._stage, self._has_sent_profile, self._is_asking = worker.stage, False, False
         with self._requester.on_loss_raise(Unavailable):
-            if not self._requester.is_open:
-                self._requester.open(self._connect(), self._hello)
-            count = self._requester.send(frames_of(wire.Register(worker, schemas)), waits=True)
+            with self._requester.sending:
+                self._deferred.clear()
+                if not self._requester.is_open:
+                    self._requester.open(self._connect(), self._hello)
+                count = self._requester.send(frames_of(wire.Register(worker, schemas)), waits=True)
             while self._requester.answered < count:
                 if self._must_stop():  # The relay would try to connect for as long as the server is away.
                     raise ConnectionResetError
@@ -128,17 +133,16 @@ class RemoteQueue:
 
     def emit(self, worker: Worker, batch: Batch, chunks: Sequence[Chunk], report: Report) -> Collection[int]:
         """It learns of a cancel one round trip late. Waiting for each reply would allow only one chunk a round trip."""
-        packer = Packer()
         if report.outcomes.count(None) == len(report.outcomes):
             report = Report((), report.seconds, files=report.files)
         if batch.number not in self._held:
             self._held[batch.number] = {record.id for record in batch.records}
-        message = wire.Emit(batch.number, packer.report(report), [(chunk.position, chunk.data) for chunk in chunks])
-        with self._requester.on_loss_raise(LeaseLost):
-            count = self._send(message, packer, _files_of(report))
-            self._requester.read(0.0)
-            self._requester.reply_to(count)
+        self._emit(batch.number, chunks, report)
         return self._held.get(batch.number, ())
+
+    def defer(self, batch: Batch, chunk: Chunk) -> None:
+        with self._requester.sending:
+            self._deferred.add(batch.number, chunk)
 
     def admit(self, batch: Batch, places: int) -> list[Batch]:
         number, places = batch.number, 0 if self._must_stop() else places
@@ -190,6 +194,19 @@ class RemoteQueue:
 
     def _connect(self) -> RelaySocket:
         return RelaySocket(sockets.connect(self._relay), self._extend_timeout)
+
+    def _emit(self, number: int, chunks: Sequence[Chunk], report: Report) -> None:
+        packer = Packer()
+        with self._requester.on_loss_raise(LeaseLost):
+            with self._requester.sending:
+                pairs = [(chunk.position, chunk.data) for chunk in (*self._deferred.take(number), *chunks)]
+                count = self._send(wire.Emit(number, packer.report(report), pairs), packer, _files_of(report))
+            self._requester.read(0.0)
+            self._requester.reply_to(count)
+
+    def _send_deferred(self, number: int) -> None:
+        with contextlib.suppress(LeaseLost):  # The batch's next `emit` finds the connection closed.
+            self._emit(number, (), Report((), 0.0))
 
     def _finish(self, batch: Batch, report: Report, *, confirms: bool, may_ask: bool) -> Collection[int]:
         packer = Packer()

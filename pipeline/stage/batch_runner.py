@@ -48,7 +48,7 @@ class BatchRunner:
         self._load_seconds = self._lease.take_load_seconds()
         self._count += 1
         # Whoever chooses the batches learns from each. The worker then learns only for the profile that it stores.
-        learns = self._lease.queue is not self._overlap.pipelined or self._count % _LEARNS_EVERY == 1
+        learns = not self._is_pipelined or self._count % _LEARNS_EVERY == 1
         with self._spans.around(batch) if batch.traces and self._spans else _UNTRACED:
             result = stage.run(batch, lambda: self._writer_for(batch), self._on_step, learns=learns)
         writer, self._writer = self._writer, None
@@ -70,8 +70,14 @@ class BatchRunner:
         stage.worker_files.clear()
         return result.loss or turn
 
+    @property
+    def _is_pipelined(self) -> bool:
+        return self._lease.queue is self._overlap.pipelined
+
     def _writer_for(self, batch: Batch) -> ChunkWriter:
-        self._writer = self._writer or ChunkWriter(self._lease, self._stage.worker_files, batch, self._load_seconds)
+        self._writer = self._writer or ChunkWriter(
+            self._lease, self._stage.worker_files, batch, self._load_seconds, is_pipelined=self._is_pipelined
+        )
         return self._writer
 
     def _commit(self, batch: Batch, result: BatchResult, writer: ChunkWriter | None) -> Batch | Idle:

@@ -1,6 +1,7 @@
 """Sends a generator's chunks and ends as they come, for the batch that its call began with and those that have joined.
 
-Through a `PipelinedQueue` nothing here waits for a commit, and chunks that come in a burst are committed together.
+Through a `PipelinedQueue` nothing here waits for a commit, and chunks that come in a burst are sent together. Nothing
+says whether the next chunk is a microsecond or a second away, so it goes by what followed the same input's last chunk.
 """
 
 import time
@@ -17,6 +18,9 @@ from pipeline.stage.lease import Lease
 from pipeline.stage.worker_files import WorkerFiles
 
 _RETRY_WHEN_FULL = 0.25
+_BURST_GAP = 0.0002
+"""Chunks that are closer together than this belong to one burst."""
+_LONGEST_BURST = 0.001
 _CHECK_EVERY = 0.1
 """How often a claim that sends nothing is checked for cancels."""
 
@@ -33,18 +37,26 @@ class _Claim(Struct):
     chunks: list[Chunk] = []
     ended: dict[int, Outcome] = {}
     """By position. They and `chunks` stay only while the disk is full."""
+    last_position: int = -1
+    last_chunk_at: float = 0.0
+    followers: dict[int, int] = {}
+    """For each position, the one whose chunk came straight after its last, if any did."""
+    deferring_since: float | None = None
 
 
 class ChunkWriter:
     """Positions go on from those of the first batch. What is sent for one that has ended is dropped."""
 
-    def __init__(self, lease: Lease, worker_files: WorkerFiles, batch: Batch, load_seconds: float | None) -> None:
+    def __init__(
+        self, lease: Lease, worker_files: WorkerFiles, batch: Batch, load_seconds: float | None, *, is_pipelined: bool
+    ) -> None:
         self.withdrawn: set[int] = set()
         """Positions that no claim holds any more, though they have not ended."""
         self.has_streamed = self.has_joined = False
         self._lease = lease
         self._worker_files = worker_files
         self._load_seconds = load_seconds
+        self._is_pipelined = is_pipelined
         self._claims: dict[int, _Claim] = {}
         self._owners: dict[int, _Claim] = {}
         """The claim of each open position."""
@@ -58,9 +70,14 @@ class ChunkWriter:
     def send(self, position: int, data: bytes) -> None:
         self.has_streamed = True
         if claim := self._owners.get(position):
-            claim.chunks.append(Chunk(claim.open[position], data))
+            chunk = Chunk(claim.open[position], data)
             self._streamed.add(position)
-            self._try_to_emit(claim)
+            if self._is_pipelined and self._burst_goes_on(claim, position):
+                cast(PipelinedQueue, self._lease.queue).defer(claim.batch, chunk)
+            else:
+                claim.chunks.append(chunk)
+                self._try_to_emit(claim)
+                claim.last_chunk_at = time.monotonic()
         else:
             self._worker_files.assigned.pop(position, None)
             self.look_for_cancels()
@@ -120,8 +137,9 @@ class ChunkWriter:
         """Reports for the batches that joined, and returns the first one's report. After DiskFull, call it again."""
         if self._error is not None and not isinstance(self._error, DiskFull):
             raise self._error
-        if self._first.chunks or self._first.ended:
-            self._emit(self._first)
+        for claim in list(self._claims.values()):
+            if claim.chunks or claim.ended or claim.deferring_since:
+                self._emit(claim)
         outcomes = dict(enumerate(report.outcomes))
         for claim in [claim for claim in self._claims.values() if claim is not self._first]:
             self._hand_in(claim, outcomes)
@@ -134,6 +152,16 @@ class ChunkWriter:
         self._owners.update(dict.fromkeys(claim.open, claim))
         self._count += count
         return claim
+
+    def _burst_goes_on(self, claim: _Claim, position: int) -> bool:
+        """A chunk that comes with a file never waits, because the file must be sent with it."""
+        now = time.monotonic()
+        claim.followers[claim.last_position] = position if now - claim.last_chunk_at < _BURST_GAP else -1
+        claim.last_position, claim.last_chunk_at = position, now
+        if claim.followers.get(position) not in claim.open or position in self._worker_files.assigned:
+            return False
+        claim.deferring_since = claim.deferring_since or now
+        return now - claim.deferring_since < _LONGEST_BURST
 
     def _report(self, claim: _Claim, outcomes: Mapping[int, Outcome], seconds: float) -> Report:
         own: list[Outcome] = [None] * len(claim.batch.records)
@@ -156,7 +184,7 @@ class ChunkWriter:
                 self._abandon(error)
 
     def _emit(self, claim: _Claim) -> None:
-        records, claim.sent_at = claim.batch.records, time.monotonic()
+        records, claim.sent_at, claim.deferring_since = claim.batch.records, time.monotonic(), None
         report = self._report(claim, claim.ended, claim.sent_at - claim.began)
         try:
             held = self._lease.queue.emit(self._lease.worker, claim.batch, claim.chunks, report)

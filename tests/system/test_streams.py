@@ -247,6 +247,13 @@ def test_parts_stream_from_a_middle_stage_and_the_next_gets_the_chunks_as_they_w
     assert job["outputs"] == [[], ["[[('a',)], [('b',)]]", "[[('c',)]]"]]
 
 
+def test_the_last_chunks_of_a_burst_reach_their_reader_while_the_generator_pauses(server):
+    gate = unique()
+    with server.events(server.submit([[*range(50), {"hold": gate}]])) as events:
+        assert [next(events)[1]["data"] for _ in range(50)] == list(range(50))
+        server.release(gate)
+
+
 def test_events_survive_the_death_of_everything(serve):
     server = serve(SYNC, ECHO)
     id = server.submit([[1, 2, {"hold": "gate"}, 3]])
