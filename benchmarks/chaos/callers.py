@@ -16,6 +16,7 @@ from benchmarks.chaos.entries import Entry, Event
 from benchmarks.chaos.judging import files_in
 from benchmarks.chaos.layout import GRAPH
 from benchmarks.chaos.strangers import pry
+from benchmarks.chaos.traces import traceparent
 from benchmarks.client import read_chunks
 from benchmarks.servers import HOST
 
@@ -38,8 +39,8 @@ class Caller:
         content |= {"function": "admit"} if entry.admits else {}
         content |= {"metadata": entry.metadata} if entry.metadata else {}
         content |= {"webhook": f"{self._webhooks}{entry.number}"} if entry.has_webhook else {}
-        entry.sent_at, key = time.monotonic(), f"Idempotency-Key: {entry.key}\r\n"
-        reply = await self.connection.ask(entry.team, "POST", f"{GRAPH}/jobs", content, key)
+        entry.sent_at, headers = time.monotonic(), f"Idempotency-Key: {entry.key}\r\n{traceparent(entry)}"
+        reply = await self.connection.ask(entry.team, "POST", f"{GRAPH}/jobs", content, headers)
         entry.id = id = json.loads(reply or b"")["id"]
         if entry.cancels_after is not None:
             await asyncio.sleep(entry.cancels_after)

@@ -36,6 +36,7 @@ class Entry:
     metadata: dict[str, Any] | None = None
     has_webhook: bool = False
     is_pried_into: bool = False
+    is_traced: bool = False
     chats: Literal["as a job", "as a stream"] | None = None
     """Its caller then puts a question to the second pipeline."""
     id: str | None = None
@@ -69,6 +70,7 @@ def plan(jobs: int, deadly: int, chance: random.Random, mixed: float = MIXED) ->
         if is_mixed:
             _mix(entry, chance)
         _address(entry, chance, keys, 0.3 if is_mixed else mixed / 3)
+        entry.is_traced = number % (2 if is_mixed else 50) == 0
         entry.admits = number // _NEIGHBOURS * 4 * mixed % 1 < 4 * mixed
         if fate:
             entry.inputs[-1] += f" {fate}@{chance.choice(STAGES)}"

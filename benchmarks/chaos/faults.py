@@ -6,7 +6,7 @@ import shutil
 import signal
 import time
 from collections import Counter
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -42,6 +42,7 @@ class Victim:
         chance: random.Random,
         database: Database | None,
         quota: int,
+        variables: Mapping[str, str],
     ) -> None:
         def machine(name: str) -> Path:
             config = Path(shutil.copytree(BENCHMARKS / "stages" / "chaos", scratch.parent / name), "config.yaml")
@@ -59,7 +60,7 @@ class Victim:
         self._database = database
         self._chance = chance
         self._strays: list[psutil.Process] = []
-        home, everywhere = machine("home"), {"CHAOS_SCRATCH": str(scratch)}
+        home, everywhere = machine("home"), {"CHAOS_SCRATCH": str(scratch), **variables}
         indexed, near = (
             everywhere | {"PIPELINE_INDEX": url} for url in (database.urls if database else ["sqlite"] * 2)
         )

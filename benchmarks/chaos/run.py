@@ -16,6 +16,7 @@ from benchmarks.chaos.entries import MIXED, Entry, plan
 from benchmarks.chaos.faults import Victim
 from benchmarks.chaos.judging import judge, mixes_in, repeated_joins
 from benchmarks.chaos.programs import Database, Proxy
+from benchmarks.chaos.traces import Collector
 from benchmarks.chaos.webhooks import Receiver
 from benchmarks.servers import free_port
 
@@ -64,15 +65,19 @@ async def run(
             await database.start()
         proxy_port = await proxy.listen()
         stack.callback(proxy.close)
-        await (receiver := Receiver(mixes)).listen()
-        stack.callback(receiver.close)
-        victim = Victim(scratch, connect(), proxy, proxy_port, chance, database, quota=crowd * 40 // 128)
+        receiver, collector = Receiver(mixes), Collector(mixes)
+        for listener in (receiver, collector):
+            await listener.listen()
+            stack.callback(listener.close)
+        quota = crowd * 40 // 128
+        victim = Victim(scratch, connect(), proxy, proxy_port, chance, database, quota, collector.variables)
         stack.callback(victim.close)
         callers = [Caller(connect(), scratch, receiver.url, random.Random(chance.random())) for _ in range(crowd)]
         await _endure(victim, faults, entries, callers)
         await receiver.wait_for(entries, _NO_PROGRESS)
         async with asyncio.timeout(_NO_PROGRESS + jobs / 200):
-            wrongs, examples = await audit(entries, callers, [judge, receiver.judge, victim.editions.judge])
+            judges = [judge, receiver.judge, collector.judge, victim.editions.judge]
+            wrongs, examples = await audit(entries, callers, judges)
             for batch in victim.batches:
                 wrongs += await batch.judge(connect())
     if left := faults - victim.done.total():

@@ -1,33 +1,26 @@
 """Receives the jobs' webhooks, and compares them with what their callers read."""
 
 import asyncio
-import contextlib
 import json
 import time
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from benchmarks.chaos.entries import Entry
-from benchmarks.servers import HOST
+from benchmarks.chaos.listener import Listener
 
 _REFUSES_EVERY = 20
 
 
-class Receiver:
+class Receiver(Listener):
+    """A job's webhook is its `url`, followed by the number of the job's entry."""
+
     def __init__(self, mixes: Counter[str]) -> None:
-        self.url = ""
-        """A job's webhook is this, followed by the number of its entry."""
+        super().__init__(self._take)
         self._mixes = mixes
         self._reports: defaultdict[int, list[dict[str, Any]]] = defaultdict(list)
         self._ids: set[str] = set()
-
-    async def listen(self) -> None:
-        self._server = await asyncio.start_server(self._receive, HOST, 0)
-        self.url = f"http://{HOST}:{self._server.sockets[0].getsockname()[1]}/"
-
-    def close(self) -> None:
-        self._server.close()
 
     async def wait_for(self, entries: Sequence[Entry], seconds: float) -> None:
         until = time.monotonic() + seconds
@@ -44,16 +37,8 @@ class Receiver:
         """A retry drops the webhook of the ending before it."""
         return entry.has_webhook and _report_of(entry.endings[-1]) not in self._reports[entry.number]
 
-    async def _receive(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        with contextlib.closing(writer), contextlib.suppress(OSError, EOFError, asyncio.CancelledError):
-            while True:
-                first, *lines = (await reader.readuntil(b"\r\n\r\n")).decode().strip().split("\r\n")
-                headers = {name.lower(): value for name, value in (line.split(": ", 1) for line in lines)}
-                report = json.loads(await reader.readexactly(int(headers["content-length"])))
-                status = self._take(int(first.split()[1][1:]), headers["webhook-id"], report)
-                writer.write(f"HTTP/1.1 {status}\r\nContent-Length: 0\r\n\r\n".encode())
-
-    def _take(self, number: int, id: str, report: dict[str, Any]) -> str:
+    def _take(self, path: str, headers: Mapping[str, str], body: bytes) -> str:
+        number, id, report = int(path[1:]), headers["webhook-id"], json.loads(body)
         is_new = id not in self._ids
         self._ids.add(id)
         if is_new and len(self._ids) % _REFUSES_EVERY == 1:

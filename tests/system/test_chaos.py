@@ -19,6 +19,7 @@ MIXES |= {f"{what} asked by the other team" for what in ("job", "events", "outpu
 MIXES |= {"quota", "key in both teams", "key in both pipelines", "job asked of the other pipeline"}
 MIXES |= {"streamed chat", "streamed chat that ran twice", "line of a batch", "kill during a batch"}
 MIXES |= {"calls near the rate_limit", "max_workers", "unload_after"}
+MIXES |= {f"span of a {kind}" for kind in ("job", "wait", "run", "call")}
 MIXES |= {f"output after a {command}" for command in ("reload", "reload --together", "rollback")}
 
 
