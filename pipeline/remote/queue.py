@@ -137,7 +137,12 @@ class RemoteQueue:
             report = Report((), report.seconds, files=report.files)
         if batch.number not in self._held:
             self._held[batch.number] = {record.id for record in batch.records}
-        self._emit(batch.number, chunks, report)
+        with self._requester.on_loss_raise(LeaseLost):
+            with self._requester.sending:
+                packer, chunks = Packer(), [*self._deferred.take(batch.number), *chunks]
+                count = self._send(packer.emit(batch.number, chunks, report), packer, _files_of(report))
+            self._requester.read(0.0)
+            self._requester.reply_to(count)
         return self._held.get(batch.number, ())
 
     def defer(self, batch: Batch, chunk: Chunk) -> None:
@@ -195,18 +200,11 @@ class RemoteQueue:
     def _connect(self) -> RelaySocket:
         return RelaySocket(sockets.connect(self._relay), self._extend_timeout)
 
-    def _emit(self, number: int, chunks: Sequence[Chunk], report: Report) -> None:
-        packer = Packer()
-        with self._requester.on_loss_raise(LeaseLost):
-            with self._requester.sending:
-                pairs = [(chunk.position, chunk.data) for chunk in (*self._deferred.take(number), *chunks)]
-                count = self._send(wire.Emit(number, packer.report(report), pairs), packer, _files_of(report))
-            self._requester.read(0.0)
-            self._requester.reply_to(count)
-
     def _send_deferred(self, number: int) -> None:
-        with contextlib.suppress(LeaseLost):  # The batch's next `emit` finds the connection closed.
-            self._emit(number, (), Report((), 0.0))
+        """If the connection is lost, the batch's next `emit` finds it closed."""
+        with contextlib.suppress(LeaseLost), self._requester.on_loss_raise(LeaseLost), self._requester.sending:
+            if chunks := self._deferred.take(number):
+                self._requester.tell(Packer().emit(number, chunks, Report((), 0.0)))
 
     def _finish(self, batch: Batch, report: Report, *, confirms: bool, may_ask: bool) -> Collection[int]:
         packer = Packer()
@@ -285,7 +283,7 @@ class RemoteQueue:
                 arrived.append(batch)
             else:
                 # Its call has ended. This thread is reading, so it must not wait for a reply.
-                self._requester.send(frames_of(wire.GiveBack([batch.number], self._is_asking)))
+                self._requester.tell(wire.GiveBack([batch.number], self._is_asking))
                 self._forget(batch.number)
         elif isinstance(message, wire.FilePiece):
             self.files.take(message)

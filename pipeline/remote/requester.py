@@ -79,19 +79,11 @@ class Requester:
 
     def send(self, *frames: Iterable[bytes], waits: bool = False) -> int:
         """The frames are those of one request, after its files. Returns the count of requests up to it."""
-        with self.sending:
-            if self.asked == self.answered:
-                self._owed_since = time.monotonic()
-            self.asked += 1
-            if waits or self._awaits_all:
-                self._awaited[self.asked] = None
-            try:
-                self._connected().send(chain(*frames))
-            except LeaseLost:  # A file could not be read, so the request itself never went.
-                self._awaited.pop(self.asked, None)
-                self.asked -= 1
-                raise
-            return self.asked
+        return self._send(chain(*frames), is_awaited=waits or self._awaits_all)
+
+    def tell(self, message: wire.Message) -> None:
+        """For a thread that must not wait: its reply is read in passing."""
+        self._send(frames_of(message), is_awaited=False)
 
     def reply_to(self, count: int) -> wire.Reply:
         """Its own reply if it was sent with `waits`, and otherwise the latest that has been read."""
@@ -114,6 +106,21 @@ class Requester:
         if self._reader is None:
             self._reader = threading.Thread(target=self._keep_reading, name="read-ahead", daemon=True)
             self._reader.start()
+
+    def _send(self, frames: Iterable[bytes], *, is_awaited: bool) -> int:
+        with self.sending:
+            if self.asked == self.answered:
+                self._owed_since = time.monotonic()
+            self.asked += 1
+            if is_awaited:
+                self._awaited[self.asked] = None
+            try:
+                self._connected().send(frames)
+            except LeaseLost:  # A file could not be read, so the request itself never went.
+                self._awaited.pop(self.asked, None)
+                self.asked -= 1
+                raise
+            return self.asked
 
     def _keep_reading(self) -> None:
         while (socket := self._socket) is not None:

@@ -9,7 +9,18 @@ from msgspec import Struct
 
 from pipeline.core.encoded_values import INLINE, Encoded, Pieces, Stored
 from pipeline.core.file_references import File, base_name
-from pipeline.core.records import Batch, DoneOutput, Example, ManyOutput, Outcome, Output, Record, Report, ToOutput
+from pipeline.core.records import (
+    Batch,
+    Chunk,
+    DoneOutput,
+    Example,
+    ManyOutput,
+    Outcome,
+    Output,
+    Record,
+    Report,
+    ToOutput,
+)
 from pipeline.core.states import Delay, Failure, Loss
 from pipeline.core.text import encodable
 from pipeline.remote.protocol import messages as wire
@@ -60,6 +71,9 @@ class Packer:
         if not _are_inline(outcomes):
             outcomes = list(map(self._outcome, outcomes))
         return wire.PackedReport(outcomes, report.seconds, report.load_seconds, files, report.too_many)
+
+    def emit(self, number: int, chunks: Sequence[Chunk], report: Report) -> wire.Emit:
+        return wire.Emit(number, self.report(report), [(chunk.position, chunk.data) for chunk in chunks])
 
     def example(self, stage: int, example: Example, files: Sequence[File] = ()) -> wire.PackedExample:
         values = list(map(self._encoded, example.values))
