@@ -3,6 +3,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from pipeline.core.records import Chunk, Report
 from pipeline.index.contract import DiskFull
 from tests.index.sqlite import child
 
@@ -13,7 +14,8 @@ def test_a_write_that_the_disk_refuses_changes_nothing_and_can_be_repeated(state
     assert ended_well
 
 
-def test_new_jobs_stop_before_outputs_and_outputs_before_deleting(rig, monkeypatch):
+@pytest.fixture
+def leave(rig, monkeypatch):
     statvfs = os.statvfs
 
     def leave(free):
@@ -23,6 +25,22 @@ def test_new_jobs_stop_before_outputs_and_outputs_before_deleting(rig, monkeypat
 
     leave(10**9)
     rig.restart()
+    return leave
+
+
+def test_an_input_that_ended_in_a_stream_still_counts_as_committed_after_a_later_chunk_is_refused(rig, leave):
+    rig.submit(b"a", b"b")
+    worker, batch = rig.hold()
+    rig.index.emit(worker, batch, [], Report([b"A", None], 0.1))
+    leave(10_000_000)
+    with pytest.raises(DiskFull):
+        rig.index.emit(worker, batch, [Chunk(1, b"2")], Report([None, None], 0.1))
+    leave(10**9)
+    committed = rig.index.finish(worker, batch, Report([None, b"B"], 0.1)).committed
+    assert sorted(committed) == [record.id for record in batch.records]
+
+
+def test_new_jobs_stop_before_outputs_and_outputs_before_deleting(rig, leave):
     id, unwanted = rig.submit(b"a"), rig.submit(b"b", priority=-1)
     leave(100_000_000)
     with pytest.raises(DiskFull, match="100 MB are free"):

@@ -20,11 +20,11 @@ _BYTES_BESIDE_DATA = 200
 class ChunkSenders:
     """The records of one batch that have sent chunks, and where those go."""
 
-    def __init__(self, batch: Batch) -> None:
+    def __init__(self, batch: Batch, ended: dict[int, str]) -> None:
         self.batch = batch
         self.sent: Counter[int] = Counter()
         """By position, the bytes of chunks. They are counted only where there is a limit."""
-        self.ended: dict[int, str] = {}
+        self.ended = ended
         """The records whose outcomes were kept while the batch ran on, each with its error's code if it failed."""
         self._known: dict[int, tuple[str, tuple[int, int, bytes, int]]] = {}
 

@@ -113,6 +113,8 @@ class SqlQueue:
                     held = self._commit(tx, worker, finished, commit)
                 if then is not None and not tx.jobs_with_tasks:  # Tasks may cancel what it would claim.
                     taken = self._take(tx, worker, then, min(most, _MOST_AT_ONCE))
+            for senders in filter(None, streams):
+                self._senders.pop((worker.name, senders.batch.number), None)
             if taken is not None:
                 return self._deliver(worker, taken)
             task_runner.catch_up(db)
@@ -127,8 +129,9 @@ class SqlQueue:
 
     def emit(self, worker: Worker, batch: Batch, chunks: Sequence[Chunk], report: Report) -> Collection[int]:
         db = self._db
+        senders = self._senders.get((worker.name, batch.number)) or ChunkSenders(batch, {})
         # It is put back only on success, because what it learns in a call that fails is not true.
-        senders = self._senders.pop((worker.name, batch.number), None) or ChunkSenders(batch)
+        self._senders[worker.name, batch.number], ending = ChunkSenders(batch, senders.ended), {}
         if db.most_streamed is not None:
             chunks, report = report_limits.limit_chunks(chunks, report, senders.sent, db.most_streamed)
         db.disk_space.for_outputs(sum(len(chunk.data or b"") for chunk in chunks), db.clock())
@@ -151,7 +154,7 @@ class SqlQueue:
                 commit.attach_files(tx, held - ending.keys())
                 db.claims.withdraw(set(ending))
                 commit.apply(tx, ending)
-                senders.ended |= ending
+        senders.ended |= ending
         self._senders[worker.name, batch.number] = senders
         task_runner.catch_up(db, steps=1)
         return held
@@ -211,11 +214,11 @@ class SqlQueue:
             self._count_up_time(tx, worker)
         held: list[int] = []
         for (batch, report), own, waits in zip(finished, closed, commit.waits, strict=True):
-            senders = self._senders.pop((worker.name, batch.number), None)
             held += own or ()
             if own is not None and (report.seconds or any(outcome is not None for outcome in report.outcomes)):
                 tx.summary.counters.stages[worker.stage].add_batch(waits, report.seconds)
                 if batch.traces:
+                    senders = self._senders.get((worker.name, batch.number))
                     errors = commit.ending | (senders.ended if senders else {})
                     report_outbox.add_runs(tx.db, tx.now, worker, batch, report.seconds, errors)
                 fair_shares.count_time(tx.summary.counters, batch.records, report.seconds)
