@@ -67,10 +67,10 @@ class Editions:
         together = ["--together"] * (_family(history[-1]) != _family(self._history[-1]))
         self._history = history
         self._terms.append(_Term(history[-1], " ".join([verb, *together]), time.monotonic()))
-        others = [_command(folder, verb) for folder in self._others]
         if together:  # The other machines serve the old code until the last input that began on it has ended.
             await _command(self._home, verb, *together)
-        await asyncio.gather(*others, *([] if together else [_command(self._home, verb)]))
+        folders = [*self._others] if together else [*self._others, self._home]
+        await asyncio.gather(*(_command(folder, verb) for folder in folders))
         self._terms[-2].ended = time.monotonic()
 
     def _judge_ending(self, entry: Entry, job: dict[str, Any]) -> Iterator[str]:

@@ -146,7 +146,7 @@ class Queue(Protocol):
         """
 
     def example(self, stage: int) -> Example | None:
-        """The example as the stage before stored it, or None while an earlier stage is still loading."""
+        """The example as the stage before stored it, or None while an earlier stage that is loading has left none."""
 
     def leave_example(self, stage: int, example: Example, files: Sequence[File] = ()) -> None:
         """Stores the example for `stage`, unless it has one from the same code."""

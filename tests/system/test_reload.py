@@ -59,6 +59,13 @@ def under_load(server):
         caller.result()
 
 
+def test_a_reload_does_not_wait_for_the_example_of_a_stage_that_runs_elsewhere(serve):
+    server = serve(ECHO, ECHO, ECHO, config={"stages": {"predictor_2": {"workers": 0}}}, example=["a"], ready=False)
+    server.wait_for_log("ready at")
+    (server.folder / "predictor_3.py").write_text("def predictor(inputs):\n    return list(inputs)\n")
+    assert run_command("reload", server.folder).stdout == "reloaded predictor_1, predictor_3\n"
+
+
 def test_a_reload_drops_no_request_and_bad_code_leaves_the_old_serving(start, cli):
     server = start()
     with under_load(server):

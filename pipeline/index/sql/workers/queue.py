@@ -180,8 +180,10 @@ class SqlQueue:
         with Reading(self._db) as db:
             if (example := read_example(db, stage)) is not None:
                 return example
-            is_coming = any(worker.stage < stage and worker.state == "loading" for worker in registration.read(db))
-        return None if is_coming else Example()
+            # One that has left its example may be on standby in a reload, waiting for the very worker that asks.
+            has_left = {reader - 1 for (reader,) in db.rows("SELECT stage FROM examples")}
+            loading = {worker.stage for worker in registration.read(db) if worker.state == "loading"}
+        return Example() if (loading - has_left).isdisjoint(range(stage)) else None
 
     def leave_example(self, stage: int, example: Example, files: Sequence[File] = ()) -> None:
         self._db.spool.sync(file.key for file in files)
