@@ -16,9 +16,6 @@ SATURATED = 4096
 """The pressure of a queue that never empties."""
 
 _MOST_NOISE = 0.03
-_LEAST_FRONT = 16
-_FRONT_BATCHES = 4
-_FRONT_SHARE = 0.6
 _LATER_ARRIVALS = 8
 """Time lost now delays each waiting record, and about this many more for each that arrive before the queue clears."""
 _SIMILAR_PACE = 0.8
@@ -164,14 +161,6 @@ def worth_merging(plan: BatchPlan, load: PipelineLoad, waiting: int, population:
         return 0
     usual = plan.costs.usual
     return wanted if usual(wanted) < 0.8 * (usual(waiting) + usual(wanted - waiting)) else 0
-
-
-def front(backlog: Backlog, queued: int, usual_count: float) -> Backlog:
-    """The records to group by size. Looking further saves little, and keeps those of a rare size waiting."""
-    count = int(max(_LEAST_FRONT, _FRONT_BATCHES * usual_count, _FRONT_SHARE * queued))
-    if count >= len(backlog.sizes):
-        return backlog
-    return replace(backlog, sizes=backlog.sizes[:count], urgent=min(count, backlog.urgent))
 
 
 def select_batch(plan: BatchPlan, backlog: Backlog, most: int, pressure: float) -> Sequence[int]:

@@ -49,7 +49,6 @@ class Batcher:
         self._trial_count = 0
         """The size of the batch that it last chose to try out. Others may be reported first, if it claims ahead."""
         self._taken = 0
-        self._usual_count = 1.0
         self._is_paced = False
         self._overhead = OVERHEAD
         self._replan()
@@ -104,10 +103,7 @@ class Batcher:
         queued = backlog.unfinished if waiting >= self.window else waiting
         lone_job = population.lone_job(backlog) if load.concurrent_batches > 1.5 else 0
         most, pressure = batch_choice.bounds(plan, load, waiting, queued, lone_job)
-        usual = most if plan.fixed else self._usual_count
-        front = batch_choice.front(backlog, queued, usual) if plan.groups_by_size else backlog
-        take = batch_choice.select_batch(plan, front, most, pressure)
-        self._usual_count += 0.1 * (len(take) - self._usual_count)
+        take = batch_choice.select_batch(plan, backlog, most, pressure)
         if load.paced and backlog.oldest_wait < plan.costs.usual(len(take)) / 2:
             # It is keeping up, so it has nothing to gain, and a trial would break up the batches that it is handed.
             return self._take(take, sizes)

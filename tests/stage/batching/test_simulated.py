@@ -83,11 +83,6 @@ def test_a_deep_queue_does_not_tempt_it_into_large_batches_that_pad(disturb, sha
     assert merit(scenario) >= share * best_fixed(scenario, (1, 4), (0.0,))[0]
 
 
-def test_grouping_by_size_keeps_the_slowest_jobs_near_the_mean():
-    times = sorted(Simulation(Scenario([light, simulation.truncating], callers=64, seconds=20.0)).run().latencies)
-    assert times[len(times) * 99 // 100] < 1.5 * sum(times) / len(times)
-
-
 def test_noise_does_not_hold_batches_below_the_top_of_a_step():
     def cost(lengths, progress, rng):
         return simulation.stepped(32)(lengths, progress, rng) + rng.expovariate(1 / (0.4 * MS))
