@@ -67,7 +67,7 @@ def streaming(roots: Sequence[Path], turns: int) -> Iterator[list[str]]:
         measure = partial(features.time_streams, count, steps, pause)
         both = trials.in_turns([{"PYTHONPATH": str(root)} for root in roots], measure, turns)
         for at, name in enumerate(["a chunk's delay in ms", "chunks a second"]):
-            what = f"{count} streams with steps of {1000 * pause:g} ms: {name}"
+            what = f"Streams, {count} at once, with steps of {1000 * pause:g} ms: {name}"
             yield row(what, *[[figures[at] for figures in own] for own in both])
 
 
