@@ -10,7 +10,7 @@ from benchmarks.workloads import WORKLOADS, Workload, scratch_copy
 
 
 def _cpu_seconds(server: Server) -> list[float]:
-    """Of the HTTP process, of each stage's worker with its companion, and of all the rest."""
+    """Of the HTTP process, of each stage's worker, and of the rest: the supervisor and any companions."""
     [http] = [process.pid for process in server.tree.members() if "http_process" in process.cmdline()]
     workers = [stage["workers"][0]["pid"] for stage in server.get("/stages")["stages"]]
     own = [Tree([pid]).cpu_seconds() for pid in (http, *workers)]
